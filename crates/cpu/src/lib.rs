@@ -1,0 +1,1 @@
+//! Volano's CPU back end.

@@ -1,0 +1,1 @@
+//! Volano's CUDA back end.

@@ -1,0 +1,1 @@
+//! Volano's model families.

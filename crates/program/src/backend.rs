@@ -1,0 +1,114 @@
+//! All that the engine knows of hardware.
+
+use std::error::Error;
+
+use crate::{
+    Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError, WeightError,
+};
+
+/// The sizes that a back end allocates for, once, at load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    /// Sequences at a time.
+    pub slots: usize,
+    /// Cache pages, shared by all sequences.
+    pub pages: usize,
+    /// The longest sequence.
+    pub context: usize,
+    /// The most prompt tokens in a step.
+    pub prompt_tokens: usize,
+    /// The most tokens with logits in a step, and the most generated ones. At least `slots`.
+    pub outputs: usize,
+    /// The most steps that have been submitted and not yet received.
+    pub queued_steps: usize,
+}
+
+/// What a program would cost on a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// Bytes of repacked weights.
+    pub weights: u64,
+    /// Bytes of activations, logits and slots.
+    pub scratch: u64,
+    /// Bytes of each cache page.
+    pub page: u64,
+    /// Kernel launches or thread hand-overs for a token of one sequence.
+    pub launches: usize,
+}
+
+/// How far a load has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "`done` of `total`, in the variant's unit")]
+pub enum LoadProgress {
+    /// Kernels being compiled.
+    Kernels { done: usize, total: usize },
+    /// Bytes of weights in place.
+    Weights { done: u64, total: u64 },
+}
+
+/// Hardware that can run programs.
+pub trait Device: Send + Sync {
+    /// What to call it, such as `cuda:0 (NVIDIA H100)`.
+    fn name(&self) -> String;
+
+    /// The bytes that a load could take now.
+    fn free_memory(&self) -> Result<u64, BackendError>;
+
+    /// The sizes that suit this hardware. The memory plan lowers them to fit, and sets `pages` and
+    /// `context`, for which these are upper bounds on what it takes unasked.
+    fn preferred_capacity(&self) -> Capacity;
+
+    /// What [`Self::load`] would allocate. It reads no weights, and ignores `capacity.pages`.
+    fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError>;
+
+    /// Repacks the program's weights and prepares its kernels.
+    fn load(
+        &self,
+        program: &Program,
+        capacity: &Capacity,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Backend>, BackendError>;
+}
+
+/// A loaded program, behind a queue.
+///
+/// Calls take effect in the order in which they are made, and only [`Self::receive`] and
+/// [`Self::logits`] wait for the device. Each step is one `forward`, one `sample` before the next
+/// `forward`, and some time later one `receive`.
+pub trait Backend: Send {
+    /// Gives a slot to a new sequence, and clears its done flag.
+    fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError>;
+
+    /// Queues a step's forward pass.
+    fn forward(&mut self, step: &Step) -> Result<(), BackendError>;
+
+    /// Queues the sampler for the last forward pass. It is a call of its own so that the host can
+    /// work out a grammar's masks while that pass runs.
+    fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError>;
+
+    /// Waits for the oldest sampled step, and returns an outcome for each of its rows.
+    fn receive(&mut self) -> Result<Vec<Outcome>, BackendError>;
+
+    /// Waits for the last forward pass, and returns the logits of each of its outputs in turn.
+    /// Those of a row that did nothing are arbitrary.
+    fn logits(&mut self) -> Result<Vec<f32>, BackendError>;
+}
+
+/// A back end could not do as asked.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum BackendError {
+    #[error("{device} cannot run the {op} op: {reason}")]
+    Unsupported { device: String, op: &'static str, reason: String },
+    #[error("{device} has no room for another {bytes} bytes")]
+    OutOfMemory { device: String, bytes: u64 },
+    #[error(transparent)]
+    Weights(#[from] WeightError),
+    #[error(transparent)]
+    Sequence(#[from] SequenceError),
+    #[error(transparent)]
+    Step(#[from] StepError),
+    /// The device failed, and cannot be used again.
+    #[error(transparent)]
+    Device(Box<dyn Error + Send + Sync>),
+}

@@ -1,0 +1,261 @@
+//! The token loop for back ends whose device is the host, which then supply only [`Kernels`].
+
+mod slot;
+
+use std::collections::VecDeque;
+
+use crate::{
+    Backend, BackendError, Capacity, Embedding, Fault, Input, Mask, Noise, Outcome, Output,
+    PAGE_TOKENS, PageId, Program, Row, Sampling, Sequence, SlotId, Step, StepError, Token, TokenId,
+};
+use slot::Slot;
+
+/// A row whose tokens and position are known.
+#[derive(Clone, Debug)]
+pub struct Span<'a> {
+    /// The position of the first token.
+    pub position: usize,
+    /// The tokens.
+    pub tokens: Vec<TokenId>,
+    /// Stand-ins for some of them.
+    pub embeddings: &'a [Embedding],
+    /// Pages from position zero to the last token.
+    pub pages: &'a [PageId],
+    /// How many tokens, counted from the end, need logits.
+    pub outputs: usize,
+}
+
+/// The arithmetic of a host back end. [`crate::reference`] defines each method.
+pub trait Kernels: Send {
+    /// Runs the program, and replaces `logits` with those of the spans' outputs in turn.
+    fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError>;
+
+    /// The logarithm of the softmax's denominator, or `None` if a logit is not finite.
+    fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32>;
+
+    /// Applies the temperature and the cut-offs, and draws. Forbidden tokens score minus infinity,
+    /// and `None` means that all do. It may leave anything in `scores`.
+    fn draw(&mut self, scores: &mut [f32], sampling: &Sampling, noise: Noise) -> Option<TokenId>;
+}
+
+enum Command {
+    Admit(SlotId, Box<Slot>),
+    Forward(Step),
+    Sample(Vec<Mask>),
+}
+
+/// A [`Backend`] that does its queued work when a result is asked for, since a thread of its own
+/// would only take a core from the kernels.
+pub struct HostBackend<K> {
+    kernels: K,
+    program: Program,
+    capacity: Capacity,
+    slots: Vec<Slot>,
+    queue: VecDeque<Command>,
+    /// The rows of the last forward pass, each with whether it ran.
+    rows: Vec<(Row, Result<bool, Fault>)>,
+    logits: Vec<f32>,
+    scores: Vec<f32>,
+    log: VecDeque<Vec<Outcome>>,
+}
+
+impl<K: Kernels> HostBackend<K> {
+    /// Wraps kernels that were loaded with `program` and `capacity`.
+    pub fn new(kernels: K, program: &Program, capacity: &Capacity) -> Self {
+        Self {
+            kernels,
+            program: program.clone(),
+            capacity: *capacity,
+            slots: (0..capacity.slots).map(|_| Slot::vacant()).collect(),
+            queue: VecDeque::new(),
+            rows: Vec::new(),
+            logits: Vec::new(),
+            scores: Vec::new(),
+            log: VecDeque::new(),
+        }
+    }
+
+    fn execute(&mut self, command: Command) -> Result<(), BackendError> {
+        match command {
+            Command::Admit(id, slot) => self.slots[id.0 as usize] = *slot,
+            Command::Forward(step) => self.run_forward(step)?,
+            Command::Sample(masks) => self.run_sampler(&masks),
+        }
+        Ok(())
+    }
+
+    fn run_forward(&mut self, step: Step) -> Result<(), BackendError> {
+        self.rows = step.rows.into_iter().map(|row| (row, Ok(false))).collect();
+        let mut spans = Vec::with_capacity(self.rows.len());
+        for (row, ran) in &mut self.rows {
+            let slot = &self.slots[row.slot.0 as usize];
+            if !slot.done {
+                let span = resolve(row, slot, self.program.token_ids());
+                *ran = span.map(|span| spans.push(span)).map(|()| true);
+            }
+        }
+        if spans.is_empty() { Ok(()) } else { self.kernels.forward(&spans, &mut self.logits) }
+    }
+
+    fn run_sampler(&mut self, masks: &[Mask]) {
+        let vocabulary = self.program.vocabulary();
+        let mut unread = self.logits.as_slice();
+        let mut outcomes = Vec::with_capacity(self.rows.len());
+        for (index, (row, ran)) in self.rows.iter().enumerate() {
+            let slot = &mut self.slots[row.slot.0 as usize];
+            let outcome = if *ran == Ok(true) {
+                let (logits, rest) = unread.split_at(row.input.outputs() * vocabulary);
+                unread = rest;
+                let mask =
+                    |draft| masks.iter().find(|mask| (mask.row, mask.draft) == (index, draft));
+                let mut sampler =
+                    Sampler { kernels: &mut self.kernels, scores: &mut self.scores, slot };
+                sampler.row(&row.input, logits.chunks(vocabulary), mask)
+            } else {
+                ran.map(|_| Vec::new())
+            };
+            slot.done |= outcome.is_err();
+            outcomes.push(outcome);
+        }
+        self.log.push_back(outcomes);
+    }
+}
+
+fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, Fault> {
+    let (position, tokens, embeddings) = match &row.input {
+        Input::Given(given) => (given.position, given.tokens.clone(), given.embeddings.as_slice()),
+        Input::Fed { drafts } => {
+            let fed =
+                slot.last.filter(|&token| (token as usize) < token_ids).ok_or(Fault::BadIndex)?;
+            (slot.position, [&[fed], drafts.as_slice()].concat(), [].as_slice())
+        }
+    };
+    let position = position as usize;
+    let pages =
+        row.pages.get(..(position + tokens.len()).div_ceil(PAGE_TOKENS)).ok_or(Fault::BadIndex)?;
+    Ok(Span { position, tokens, embeddings, pages, outputs: row.input.outputs() })
+}
+
+/// Turns one row's logits into its outcome, and moves its slot on.
+struct Sampler<'a, K> {
+    kernels: &'a mut K,
+    scores: &'a mut Vec<f32>,
+    slot: &'a mut Slot,
+}
+
+impl<K: Kernels> Sampler<'_, K> {
+    fn row<'a>(
+        &mut self,
+        input: &Input,
+        logits: impl Iterator<Item = &'a [f32]>,
+        mask: impl Fn(usize) -> Option<&'a Mask>,
+    ) -> Outcome {
+        let drafts = match input {
+            Input::Fed { drafts } => {
+                self.slot.position += 1;
+                drafts.as_slice()
+            }
+            Input::Given(given) => {
+                self.slot.position = given.position + given.tokens.len() as u32;
+                self.slot.last = None;
+                if let Output::Score(targets) = &given.output {
+                    return logits
+                        .zip(targets)
+                        .map(|(l, &id)| self.report(l, |_| Ok(id)))
+                        .collect();
+                }
+                &[]
+            }
+        };
+        let mut tokens = Vec::new();
+        for (draft, logits) in logits.enumerate() {
+            let token = self.report(logits, |sampler| sampler.choose(logits, mask(draft)))?;
+            self.slot.accept(token.id);
+            let go_on = !self.slot.done && drafts.get(draft) == Some(&token.id);
+            tokens.push(token);
+            if !go_on {
+                break;
+            }
+            self.slot.position += 1;
+        }
+        Ok(tokens)
+    }
+
+    fn choose(&mut self, logits: &[f32], mask: Option<&Mask>) -> Result<TokenId, Fault> {
+        logits.clone_into(self.scores);
+        self.slot.adjust(self.scores, mask);
+        let noise = Noise::new(self.slot.sampling.seed, self.slot.position);
+        self.kernels.draw(self.scores, &self.slot.sampling, noise).ok_or(Fault::NothingAllowed)
+    }
+
+    fn report(
+        &mut self,
+        logits: &[f32],
+        choose: impl FnOnce(&mut Self) -> Result<TokenId, Fault>,
+    ) -> Result<Token, Fault> {
+        let total = self.kernels.log_sum_exp(logits).ok_or(Fault::NotFinite)?;
+        let id = choose(self)?;
+        let mut alternatives = likeliest(logits, self.slot.alternatives);
+        alternatives.iter_mut().for_each(|(_, logit)| *logit -= total);
+        Ok(Token { id, logprob: logits[id as usize] - total, alternatives })
+    }
+}
+
+fn likeliest(logits: &[f32], count: usize) -> Vec<(TokenId, f32)> {
+    let mut best: Vec<(TokenId, f32)> = Vec::new();
+    if count > 0 {
+        for (id, &logit) in (0..).zip(logits) {
+            if best.get(count - 1).is_none_or(|last| logit > last.1) {
+                best.insert(best.partition_point(|other| other.1 >= logit), (id, logit));
+                best.truncate(count);
+            }
+        }
+    }
+    best
+}
+
+impl<K: Kernels> Backend for HostBackend<K> {
+    fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError> {
+        sequence.validate(self.program.vocabulary())?;
+        self.slots.get(slot.0 as usize).ok_or(StepError("no such slot"))?;
+        self.queue.push_back(Command::Admit(slot, Box::new(Slot::new(sequence))));
+        Ok(())
+    }
+
+    fn forward(&mut self, step: &Step) -> Result<(), BackendError> {
+        step.validate(&self.program, &self.capacity)?;
+        self.queue.push_back(Command::Forward(step.clone()));
+        Ok(())
+    }
+
+    fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {
+        self.queue.push_back(Command::Sample(masks.to_vec()));
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Vec<Outcome>, BackendError> {
+        loop {
+            if let Some(outcomes) = self.log.pop_front() {
+                return Ok(outcomes);
+            }
+            let command = self.queue.pop_front().ok_or(StepError("no sampled step is queued"))?;
+            self.execute(command)?;
+        }
+    }
+
+    fn logits(&mut self) -> Result<Vec<f32>, BackendError> {
+        while let Some(command) = self.queue.pop_front() {
+            self.execute(command)?;
+        }
+        let mut computed = self.logits.iter().copied();
+        let mut all = Vec::new();
+        for (row, ran) in &self.rows {
+            let count = row.input.outputs() * self.program.vocabulary();
+            match ran {
+                Ok(true) => all.extend(computed.by_ref().take(count)),
+                _ => all.resize(all.len() + count, 0.0),
+            }
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,28 @@
+//! The contract between Volano's models, engine and back ends.
+//!
+//! A model family builds a [`Program`] of [`Op`]s over [`Matrix`] weights. A [`Device`] loads it
+//! into a [`Backend`], which the engine feeds with [`Step`]s. [`reference`] says what each op means.
+
+mod backend;
+pub mod host;
+mod matrix;
+mod op;
+mod program;
+mod random;
+pub mod reference;
+mod sequence;
+mod step;
+
+pub use backend::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress};
+pub use matrix::{
+    BLOCK, EncodedRows, Encoding, FloatType, IntegerEncoding, Matrix, WeightError, WeightSource,
+};
+pub use op::{
+    Activation, Attention, Embed, Linear, Norm, Op, Project, Rotary, Select, Value, Weights,
+};
+pub use program::{Program, ProgramBuilder, ProgramError};
+pub use sequence::{Ban, Noise, Sampling, Sequence, SequenceError};
+pub use step::{
+    Embedding, Fault, Given, Input, Kind, Mask, Outcome, Output, PAGE_TOKENS, PageId, Row, SlotId,
+    Step, StepError, Token, TokenId,
+};

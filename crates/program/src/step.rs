@@ -1,0 +1,223 @@
+//! One forward pass over a packed batch, and what comes back from it.
+
+use std::{collections::HashSet, sync::Arc};
+
+use crate::{Capacity, Program};
+
+/// An index into a model's vocabulary.
+pub type TokenId = u32;
+
+/// The positions that a cache page holds.
+pub const PAGE_TOKENS: usize = 64;
+
+/// The place on the device that holds one sequence's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SlotId(pub u32);
+
+/// Room for the keys and values of [`PAGE_TOKENS`] positions, in every layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PageId(pub u32);
+
+/// A batch of rows, each of a different slot.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    /// In any order. Logits and outcomes come back in the same one.
+    pub rows: Vec<Row>,
+}
+
+/// One sequence's share of a step. If its slot is done by the time it runs, it does nothing.
+#[derive(Clone, Debug)]
+pub struct Row {
+    /// The sequence.
+    pub slot: SlotId,
+    /// Its pages from position zero, up to the furthest position that this row might write.
+    pub pages: Vec<PageId>,
+    /// Its tokens.
+    pub input: Input,
+}
+
+/// Where a row's tokens come from.
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// From the host.
+    Given(Given),
+    /// From the device: the token that the slot last sampled, at the position that the slot has
+    /// reached. These positions are [`Kind::Generated`].
+    Fed {
+        /// Guesses at the tokens that follow. A token is sampled after the fed one, and after each
+        /// draft that equals the token sampled before it.
+        drafts: Vec<TokenId>,
+    },
+}
+
+/// Tokens from the host. The slot's position moves to their end.
+#[derive(Clone, Debug)]
+pub struct Given {
+    /// Which arithmetic they get.
+    pub kind: Kind,
+    /// The position of the first.
+    pub position: u32,
+    /// At least one.
+    pub tokens: Vec<TokenId>,
+    /// Stand-ins for some of them, such as an image's.
+    pub embeddings: Vec<Embedding>,
+    /// What to report.
+    pub output: Output,
+}
+
+/// A position's kind decides its arithmetic, and nothing else about a step may.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Part of the prompt.
+    Prompt,
+    /// Part of the reply. Giving such tokens replays them with the bits that they had when fed.
+    Generated,
+}
+
+/// Vectors that replace the embeddings of consecutive tokens.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    /// The index of the first in [`Given::tokens`].
+    pub start: usize,
+    /// One vector after another.
+    pub vectors: Arc<[f32]>,
+}
+
+/// What a row of given tokens reports.
+#[derive(Clone, Debug)]
+pub enum Output {
+    /// Nothing: it only extends the cache.
+    Nothing,
+    /// A token sampled after the last one, which the slot keeps for its next fed row.
+    Sample,
+    /// For each given token, how likely the listed one is to follow it.
+    Score(Vec<TokenId>),
+}
+
+/// The tokens that a grammar allows at one sampled position.
+#[derive(Clone, Debug)]
+pub struct Mask {
+    /// The index of the row in its step.
+    pub row: usize,
+    /// How many of the row's drafts come before the position.
+    pub draft: usize,
+    /// Bit `id % 32` of word `id / 32` is set if `id` is allowed. Missing words allow nothing.
+    pub allowed: Vec<u32>,
+}
+
+/// A sampled or scored token.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    /// Which one.
+    pub id: TokenId,
+    /// Its log probability under the model, before any sampling setting.
+    pub logprob: f32,
+    /// The likeliest tokens with theirs: likeliest first, and the lowest id among equals.
+    pub alternatives: Vec<(TokenId, f32)>,
+}
+
+/// A row's error word. It sets the slot's done flag, and leaves other rows alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Fault {
+    #[error("the model computed a value that is not finite; its weights may be damaged")]
+    NotFinite,
+    #[error("the device met a token or a position outside its tables")]
+    BadIndex,
+    #[error("every token is banned")]
+    NothingAllowed,
+}
+
+/// What a row produced. There is no way to its tokens but past its error word.
+pub type Outcome = Result<Vec<Token>, Fault>;
+
+/// A step breaks the contract.
+#[derive(Debug, thiserror::Error)]
+#[error("malformed step: {0}")]
+pub struct StepError(pub &'static str);
+
+impl Input {
+    /// The arithmetic of its positions.
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Given(given) => given.kind,
+            Self::Fed { .. } => Kind::Generated,
+        }
+    }
+
+    /// How many positions it computes.
+    pub fn positions(&self) -> usize {
+        match self {
+            Self::Given(given) => given.tokens.len(),
+            Self::Fed { drafts } => 1 + drafts.len(),
+        }
+    }
+
+    /// How many of those, counted from the end, need logits.
+    pub fn outputs(&self) -> usize {
+        match self {
+            Self::Given(Given { output: Output::Nothing, .. }) => 0,
+            Self::Given(Given { output: Output::Sample, .. }) => 1,
+            _ => self.positions(),
+        }
+    }
+}
+
+impl Step {
+    /// Checks every index and count that the host can see, so that kernels may trust them.
+    pub fn validate(&self, program: &Program, capacity: &Capacity) -> Result<(), StepError> {
+        let inputs = || self.rows.iter().map(|row| &row.input);
+        let positions =
+            |kind| inputs().filter(|i| i.kind() == kind).map(Input::positions).sum::<usize>();
+        require(!self.rows.is_empty(), "it has no rows")?;
+        require(positions(Kind::Prompt) <= capacity.prompt_tokens, "too many prompt tokens")?;
+        require(positions(Kind::Generated) <= capacity.outputs, "too many generated tokens")?;
+        require(
+            inputs().map(Input::outputs).sum::<usize>() <= capacity.outputs,
+            "too many outputs",
+        )?;
+        let mut slots = HashSet::with_capacity(self.rows.len());
+        for row in &self.rows {
+            require((row.slot.0 as usize) < capacity.slots, "no such slot")?;
+            require(slots.insert(row.slot), "two rows share a slot")?;
+            require(row.pages.len() <= capacity.context.div_ceil(PAGE_TOKENS), "too many pages")?;
+            require(
+                row.pages.iter().all(|page| (page.0 as usize) < capacity.pages),
+                "no such page",
+            )?;
+            match &row.input {
+                Input::Given(given) => given.validate(program, row.pages.len())?,
+                Input::Fed { drafts } => require_known(drafts, program.token_ids())?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Given {
+    fn validate(&self, program: &Program, pages: usize) -> Result<(), StepError> {
+        let count = self.tokens.len();
+        require(count > 0, "a row has no tokens")?;
+        require(self.position as usize + count <= pages * PAGE_TOKENS, "too few pages")?;
+        require_known(&self.tokens, program.token_ids())?;
+        let width = program.embedding_width();
+        for Embedding { start, vectors } in &self.embeddings {
+            let fits = vectors.len().is_multiple_of(width)
+                && start.saturating_add(vectors.len() / width) <= count;
+            require(fits, "an embedding does not fit its tokens")?;
+        }
+        if let Output::Score(targets) = &self.output {
+            require(targets.len() == count, "each scored token needs one target")?;
+            require_known(targets, program.vocabulary())?;
+        }
+        Ok(())
+    }
+}
+
+fn require_known(tokens: &[TokenId], limit: usize) -> Result<(), StepError> {
+    require(tokens.iter().all(|&token| (token as usize) < limit), "no such token")
+}
+
+fn require(holds: bool, problem: &'static str) -> Result<(), StepError> {
+    if holds { Ok(()) } else { Err(StepError(problem)) }
+}

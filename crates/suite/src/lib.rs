@@ -1,0 +1,1 @@
+//! The tests that every Volano back end must pass.

@@ -1,0 +1,1 @@
+//! Volano runs open-weight language models.
