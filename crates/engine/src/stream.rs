@@ -1,0 +1,118 @@
+//! What comes back for a request.
+
+use std::{sync::Arc, time::Duration};
+
+use flume::{Receiver, RecvTimeoutError};
+use volano_program::{BackendError, Fault, Token};
+
+use crate::Engine;
+
+/// Something that happened to a request.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The model has read more of the prompt.
+    Prefill {
+        /// Tokens read. It only rises.
+        done: usize,
+        /// Tokens in the prompt.
+        total: usize,
+    },
+    /// The next tokens of the prompt, scored. The prompt's first token has no score.
+    PromptLogprobs(Vec<Token>),
+    /// The next token of the reply. An end token is reported like any other.
+    Token(Token),
+    /// The reply is over, and nothing follows.
+    Finished(Finish),
+}
+
+/// Why a reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// Its last token is an end token.
+    EndToken,
+    /// It has as many tokens as were asked for.
+    MaxTokens,
+    /// The context has no room for more.
+    ContextFull,
+}
+
+/// How a reply ended, and what it took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Finish {
+    /// Why it ended.
+    pub reason: FinishReason,
+    /// Tokens in the prompt.
+    pub prompt_tokens: usize,
+    /// Tokens in the reply, an end token included.
+    pub generated_tokens: usize,
+    /// How often it gave up its pages to an older request.
+    pub preemptions: usize,
+    /// From submission until it first had a slot.
+    pub queue_time: Duration,
+    /// From then until the prompt was read, which yields the reply's first token.
+    pub prefill_time: Duration,
+    /// From the reply's first token to its last.
+    pub decode_time: Duration,
+}
+
+/// A request failed after it was accepted.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum EngineError {
+    /// This request failed, and others go on.
+    #[error(transparent)]
+    Fault(#[from] Fault),
+    /// Every request fails from now on.
+    #[error("the device failed: {0}")]
+    Device(Arc<BackendError>),
+    /// The engine is gone.
+    #[error("the engine stopped before the reply was complete")]
+    Stopped,
+}
+
+pub(crate) type Item = Result<Event, EngineError>;
+
+/// A request's events, which end with [`Event::Finished`] or an error. Dropping it cancels the
+/// request. As an iterator, it blocks.
+pub struct Stream {
+    /// `None` after the last event.
+    events: Option<Receiver<Item>>,
+    /// Keeps the engine's thread running.
+    pub(crate) engine: Option<Engine>,
+}
+
+impl Stream {
+    pub(crate) fn new(events: Receiver<Item>) -> Self {
+        Self { events: Some(events), engine: None }
+    }
+
+    /// Awaits the next event, on any runtime.
+    pub async fn next_async(&mut self) -> Option<Result<Event, EngineError>> {
+        let item = self.events.as_ref()?.recv_async().await;
+        Some(self.pass(item.ok()))
+    }
+
+    /// The next event if one comes within `timeout`. `None` also follows the last event.
+    pub fn next_within(&mut self, timeout: Duration) -> Option<Result<Event, EngineError>> {
+        match self.events.as_ref()?.recv_timeout(timeout) {
+            Err(RecvTimeoutError::Timeout) => None,
+            item => Some(self.pass(item.ok())),
+        }
+    }
+
+    fn pass(&mut self, item: Option<Item>) -> Item {
+        let item = item.unwrap_or(Err(EngineError::Stopped));
+        if matches!(item, Ok(Event::Finished(_)) | Err(_)) {
+            self.events = None;
+        }
+        item
+    }
+}
+
+impl Iterator for Stream {
+    type Item = Result<Event, EngineError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let item = self.events.as_ref()?.recv();
+        Some(self.pass(item.ok()))
+    }
+}
