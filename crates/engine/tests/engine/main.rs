@@ -1,0 +1,7 @@
+//! The engine, on seeded models.
+
+mod handle;
+mod plan;
+mod rig;
+mod same_answer;
+mod scheduling;
