@@ -1,11 +1,10 @@
 //! A whole transformer of any shape, with seeded weights.
 
 use volano_program::{
-    Activation, Attention, Embed, Encoding, FloatType, Op, Program, ProgramBuilder, Project,
-    Select, Weights,
+    Activation, Attention, Embed, Encoding, Op, Program, ProgramBuilder, Project, Select, Weights,
 };
 
-use crate::seeded::{Seeded, rotary};
+use crate::seeded::{F32, INT8, Seeded, rotary};
 
 /// The deviation of the logits: wide enough to have favourites, narrow enough for draws to vary.
 const LOGIT_DEVIATION: f32 = 2.0;
@@ -51,7 +50,7 @@ impl Default for Decoder {
             head_width: 64,
             feed_forward: 96,
             vocabulary: 256,
-            encoding: Encoding::Float(FloatType::F32),
+            encoding: F32,
             window: None,
             qk_norms: false,
             biases: false,
@@ -62,6 +61,15 @@ impl Default for Decoder {
 }
 
 impl Decoder {
+    /// Tiny models for a back end's float and integer kernels, which between them use every option.
+    pub(crate) fn pair() -> [Self; 2] {
+        let plain = Self::default();
+        [
+            Self { qk_norms: true, ..plain },
+            Self { encoding: INT8, window: Some(41), biases: true, tied: true, ..plain },
+        ]
+    }
+
     /// Builds the model. Its weights are made as they are read.
     ///
     /// # Panics

@@ -3,10 +3,18 @@
 use std::iter::repeat_with;
 
 use fastrand::Rng;
-use volano_program::{Encoding, Linear, Matrix, Norm, Rotary};
+use volano_program::{Encoding, FloatType, IntegerEncoding, Linear, Matrix, Norm, Rotary, TokenId};
+
+pub const F32: Encoding = Encoding::Float(FloatType::F32);
+pub const F16: Encoding = Encoding::Float(FloatType::F16);
+pub const BF16: Encoding = Encoding::Float(FloatType::Bf16);
+pub const INT5: Encoding = Encoding::Integer(IntegerEncoding::symmetric(5));
+pub const INT8: Encoding = Encoding::Integer(IntegerEncoding::symmetric(8));
+pub const TWO_LEVEL4: Encoding = Encoding::Integer(IntegerEncoding::two_level_affine(4));
+pub const TWO_LEVEL6: Encoding = Encoding::Integer(IntegerEncoding::two_level_symmetric(6));
 
 /// A stream of test data that depends on its seed alone.
-pub struct Seeded(pub Rng);
+pub struct Seeded(Rng);
 
 impl Seeded {
     pub fn new(seed: u64) -> Self {
@@ -17,6 +25,15 @@ impl Seeded {
     pub fn floats(&mut self, count: usize, deviation: f32) -> Vec<f32> {
         let bell = || (self.0.f32() + self.0.f32() + self.0.f32() - 1.5) * 2.0 * deviation;
         repeat_with(bell).take(count).collect()
+    }
+
+    pub fn tokens(&mut self, count: usize, vocabulary: usize) -> Vec<TokenId> {
+        repeat_with(|| self.0.u32(..vocabulary as u32)).take(count).collect()
+    }
+
+    /// A mask that allows about half of the tokens.
+    pub fn mask(&mut self, vocabulary: usize) -> Vec<u32> {
+        repeat_with(|| self.0.u32(..)).take(vocabulary.div_ceil(32)).collect()
     }
 
     /// A matrix whose outputs are about `gain` times the size of its inputs.

@@ -1,0 +1,137 @@
+//! Whatever goes wrong harms only its sender.
+
+use volano_program::{
+    BackendError, Ban, Device, Fault, Input, Kind, Mask, Output, PAGE_TOKENS, PageId, Row,
+    Sequence, SlotId, Step, TokenId,
+};
+
+use crate::{
+    report::{Checked, ensure, same},
+    request::{Request, with_decoders},
+    rig::{Rig, Seat, embedded, endless, given},
+    token_loop::outcome,
+};
+
+/// The token that a faulty sequence bans.
+const BANNED: TokenId = 5;
+
+/// A fault ends its row, and harms neither its neighbours nor the next user of its slot and pages.
+pub fn faults_stay_in_their_row(device: &dyn Device) {
+    with_decoders(device, |rig, decoder, report| {
+        let mut case = |name: &str, fault, mask: Option<Vec<u32>>, row: &dyn Fn(&Seat) -> Row| {
+            report.case(name, |_| contain(rig, fault, row, mask));
+        };
+        let poisoned = |kind, tokens, value: f32, output| {
+            let input = given(kind, 0, &vec![0; tokens], output);
+            embedded(input, vec![value; tokens * decoder.width])
+        };
+        for (name, input) in [
+            ("NaN in a prompt", poisoned(Kind::Prompt, 2 * PAGE_TOKENS, f32::NAN, Output::Sample)),
+            ("NaN in a reply", poisoned(Kind::Generated, 30, f32::NAN, Output::Sample)),
+            (
+                "infinity, scored",
+                poisoned(Kind::Prompt, 9, f32::INFINITY, Output::Score(vec![0; 9])),
+            ),
+        ] {
+            case(name, Fault::NotFinite, None, &|seat| seat.row(input.clone()));
+        }
+        let first_page = |seat: &Seat| Seat { slot: seat.slot, pages: seat.pages[..1].to_vec() };
+        case("no page to feed into", Fault::BadIndex, None, &|seat| first_page(seat).fed(&[]));
+        case("an empty mask", Fault::NothingAllowed, Some(vec![]), &|seat| seat.fed(&[]));
+        let banned = Some(vec![1 << BANNED]);
+        case("a mask of a banned token", Fault::NothingAllowed, banned, &|seat| seat.fed(&[]));
+        Ok(())
+    });
+}
+
+/// Runs a faulty row, of a sequence that has filled one page, between two sound ones.
+fn contain(
+    rig: &mut Rig,
+    fault: Fault,
+    row: &dyn Fn(&Seat) -> Row,
+    mask: Option<Vec<u32>>,
+) -> Checked {
+    let [left, right, heir] = [(1, 20, 4), (2, 70, 4), (3, 5, 8)]
+        .map(|(seed, prompt, budget)| Request::new(seed, prompt, budget, rig.vocabulary));
+    let plain = [left.answer(rig)?, right.answer(rig)?, heir.answer(rig)?];
+    let banning = Sequence { bans: vec![Ban { token: BANNED, after: None }], ..endless() };
+    let seats = [left.admit(rig)?, rig.admit(&banning, 2 * PAGE_TOKENS)?, right.admit(rig)?];
+    let prompts = [&left.sequence.prompt[..], &[1; PAGE_TOKENS], &right.sequence.prompt];
+    rig.step(seats.iter().zip(prompts).map(|(seat, prompt)| seat.prefill(prompt)).collect(), &[])?;
+
+    let between = |row| vec![seats[0].fed(&[]), row, seats[2].fed(&[])];
+    let masks = Vec::from_iter(mask.map(|allowed| Mask { row: 1, draft: 0, allowed }));
+    rig.submit(between(row(&seats[1])), &masks)?;
+    rig.submit(between(seats[1].fed(&[])), &[])?;
+    let steps = [rig.backend.receive()?, rig.backend.receive()?];
+    for ((step, got), middle) in (1..).zip(steps).zip([Err(fault), Ok(vec![])]) {
+        let expected = [outcome(&plain[0], step, 1), middle, outcome(&plain[1], step, 1)];
+        same(&format!("step {step}"), &got, &expected)?;
+    }
+    rig.backend.admit(seats[1].slot, &heir.sequence)?;
+    same("the next reply in its seat", &heir.answer_in(rig, &seats[1])?, &plain[2])
+}
+
+/// Steps and sequences that break the contract get an error, and leave no trace.
+pub fn malformed_input_is_refused(device: &dyn Device) {
+    with_decoders(device, |rig, _, report| {
+        let request = Request::new(1, 10, 4, rig.vocabulary);
+        let plain = request.answer(rig)?;
+        let seat = request.admit(rig)?;
+        for (name, rows) in malformed_steps(rig, &seat) {
+            report.case(name, |_| {
+                let result = rig.backend.forward(&Step { rows });
+                ensure(matches!(result, Err(BackendError::Step(_))), || format!("got {result:?}"))
+            });
+        }
+        let unknown = Sequence { end_tokens: vec![rig.vocabulary as TokenId], ..endless() };
+        let no_slot = SlotId(rig.capacity.slots as u32);
+        for (name, slot, sequence) in [
+            ("an unknown end token", seat.slot, unknown),
+            ("admission to no slot", no_slot, endless()),
+        ] {
+            report.case(name, |_| {
+                ensure(rig.backend.admit(slot, &sequence).is_err(), || "it was admitted".into())
+            });
+        }
+        report.case("receiving with nothing queued", |_| {
+            ensure(rig.backend.receive().is_err(), || "it returned outcomes".into())
+        });
+        same("the reply afterwards", &request.answer_in(rig, &seat)?, &plain)
+    });
+}
+
+fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
+    let (capacity, unknown) = (rig.capacity, rig.vocabulary as TokenId);
+    let sound = || seat.prefill(&[1, 2]);
+    let roomy = Seat { slot: seat.slot, pages: (0..8).map(PageId).collect() };
+    let zeros = |kind, count, output| vec![roomy.row(given(kind, 0, &vec![0; count], output))];
+    let beyond = Input::Given(given(Kind::Prompt, PAGE_TOKENS - 1, &[1, 2], Output::Sample));
+    let outputs = capacity.outputs + 1;
+    vec![
+        ("no rows", vec![]),
+        ("no tokens", vec![seat.prefill(&[])]),
+        ("a slot twice", vec![sound(), sound()]),
+        ("no such slot", vec![Row { slot: SlotId(capacity.slots as u32), ..sound() }]),
+        ("no such page", vec![Row { pages: vec![PageId(capacity.pages as u32)], ..sound() }]),
+        ("too few pages", vec![Row { input: beyond, ..sound() }]),
+        (
+            "too many pages",
+            vec![Row { pages: vec![PageId(0); capacity.context / PAGE_TOKENS + 1], ..sound() }],
+        ),
+        ("no such token", vec![seat.prefill(&[unknown])]),
+        ("no such draft", vec![seat.fed(&[unknown])]),
+        ("no such target", zeros(Kind::Prompt, 1, Output::Score(vec![unknown]))),
+        ("too few targets", zeros(Kind::Prompt, 2, Output::Score(vec![0]))),
+        (
+            "too many prompt tokens",
+            zeros(Kind::Prompt, capacity.prompt_tokens + 1, Output::Nothing),
+        ),
+        ("too many generated tokens", zeros(Kind::Generated, outputs, Output::Nothing)),
+        ("too many outputs", zeros(Kind::Prompt, outputs, Output::Score(vec![0; outputs]))),
+        (
+            "part of an embedding",
+            vec![seat.row(embedded(given(Kind::Prompt, 0, &[1], Output::Sample), [0.0; 3]))],
+        ),
+    ]
+}

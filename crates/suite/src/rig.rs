@@ -1,0 +1,133 @@
+//! A loaded back end, with the bookkeeping that the engine would do.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use volano_program::{
+    Backend, Capacity, Device, Embedding, Given, Input, Kind, Mask, Outcome, Output, PAGE_TOKENS,
+    PageId, Program, Row, Sequence, SlotId, Step, TokenId,
+};
+
+use crate::report::{Checked, ensure};
+
+/// Room for most tests. Sharing it lets a back end reuse compiled kernels.
+pub const CAPACITY: Capacity = Capacity {
+    slots: 72,
+    pages: 160,
+    context: 4096,
+    prompt_tokens: 320,
+    outputs: 256,
+    queued_steps: 4,
+};
+
+/// Hands out slots and pages in a shuffled order.
+pub struct Rig {
+    pub backend: Box<dyn Backend>,
+    pub capacity: Capacity,
+    pub vocabulary: usize,
+    pub rng: Rng,
+    free_slots: Vec<SlotId>,
+    free_pages: Vec<PageId>,
+}
+
+/// The slot and pages of one sequence.
+#[derive(Clone)]
+pub struct Seat {
+    pub slot: SlotId,
+    pub pages: Vec<PageId>,
+}
+
+impl Rig {
+    pub fn load(device: &dyn Device, program: &Program, capacity: Capacity) -> Checked<Self> {
+        let mut rig = Self {
+            backend: device.load(program, &capacity, &|_| {})?,
+            capacity,
+            vocabulary: program.vocabulary(),
+            rng: Rng::with_seed(0),
+            free_slots: Vec::new(),
+            free_pages: Vec::new(),
+        };
+        rig.vacate();
+        Ok(rig)
+    }
+
+    /// Takes back every seat. The pages keep what was written to them.
+    pub fn vacate(&mut self) {
+        self.free_slots = (0..self.capacity.slots as u32).map(SlotId).collect();
+        self.free_pages = (0..self.capacity.pages as u32).map(PageId).collect();
+        self.rng.shuffle(&mut self.free_slots);
+        self.rng.shuffle(&mut self.free_pages);
+    }
+
+    pub fn admit(&mut self, sequence: &Sequence, positions: usize) -> Checked<Seat> {
+        let slot = self.free_slots.pop().ok_or("the test has run out of slots")?;
+        let left = self.free_pages.len().checked_sub(positions.div_ceil(PAGE_TOKENS));
+        let pages = self.free_pages.split_off(left.ok_or("the test has run out of pages")?);
+        self.backend.admit(slot, sequence)?;
+        Ok(Seat { slot, pages })
+    }
+
+    /// Queues a step without waiting for it.
+    pub fn submit(&mut self, rows: Vec<Row>, masks: &[Mask]) -> Checked {
+        self.backend.forward(&Step { rows })?;
+        Ok(self.backend.sample(masks)?)
+    }
+
+    /// Runs a step, and returns each row's outcome.
+    pub fn step(&mut self, rows: Vec<Row>, masks: &[Mask]) -> Checked<Vec<Outcome>> {
+        let count = rows.len();
+        self.submit(rows, masks)?;
+        self.receive(count)
+    }
+
+    /// Runs a step, and returns its logits too.
+    pub fn observe(&mut self, rows: Vec<Row>) -> Checked<(Vec<f32>, Vec<Outcome>)> {
+        let step = Step { rows };
+        self.backend.forward(&step)?;
+        let logits = self.backend.logits()?;
+        self.backend.sample(&[])?;
+        let outcomes = self.receive(step.rows.len())?;
+        let outputs: usize = step.rows.iter().map(|row| row.input.outputs()).sum();
+        ensure(logits.len() == outputs * self.vocabulary, || {
+            format!("{} logits came back for {outputs} outputs", logits.len())
+        })?;
+        Ok((logits, outcomes))
+    }
+
+    fn receive(&mut self, rows: usize) -> Checked<Vec<Outcome>> {
+        let outcomes = self.backend.receive()?;
+        ensure(outcomes.len() == rows, || format!("{} outcomes for {rows} rows", outcomes.len()))?;
+        Ok(outcomes)
+    }
+}
+
+impl Seat {
+    pub fn row(&self, given: Given) -> Row {
+        let pages = (given.position as usize + given.tokens.len()).div_ceil(PAGE_TOKENS);
+        Row { slot: self.slot, pages: self.pages[..pages].to_vec(), input: Input::Given(given) }
+    }
+
+    /// The row of a whole prompt, which samples the reply's first token.
+    pub fn prefill(&self, prompt: &[TokenId]) -> Row {
+        self.row(given(Kind::Prompt, 0, prompt, Output::Sample))
+    }
+
+    pub fn fed(&self, drafts: &[TokenId]) -> Row {
+        let input = Input::Fed { drafts: drafts.to_vec() };
+        Row { slot: self.slot, pages: self.pages.clone(), input }
+    }
+}
+
+pub fn given(kind: Kind, position: usize, tokens: &[TokenId], output: Output) -> Given {
+    Given { kind, position: position as u32, tokens: tokens.to_vec(), embeddings: vec![], output }
+}
+
+/// `given` with its first tokens' embeddings replaced.
+pub fn embedded(given: Given, vectors: impl Into<Arc<[f32]>>) -> Given {
+    Given { embeddings: vec![Embedding { start: 0, vectors: vectors.into() }], ..given }
+}
+
+/// A sequence that samples from the model's own distribution for as long as any test runs.
+pub fn endless() -> Sequence {
+    Sequence { budget: 1 << 20, ..Sequence::default() }
+}

@@ -1,0 +1,223 @@
+//! A request's logits, tokens and logprobs have the same bits however it is scheduled.
+
+use volano_program::{Capacity, Device, Kind, Output, Row, Token};
+
+use crate::{
+    Decoder,
+    report::{Checked, Report, ensure, same},
+    request::{Request, with_decoders},
+    rig::{CAPACITY, Rig, Seat, given},
+    seeded::{BF16, INT8, TWO_LEVEL4, TWO_LEVEL6},
+};
+
+/// How to pack requests into steps.
+#[derive(Clone, Copy, Debug)]
+struct Schedule {
+    /// How many of the requests run. They start together.
+    rows: usize,
+    /// The most prompt tokens that a row takes in one step.
+    chunk: usize,
+    /// Whether decoding starts while other prompts remain. If not, each decode step has all rows.
+    mixed: bool,
+}
+
+/// A digest of the logits that a token was drawn from, and the token.
+type Trace = Vec<(u64, Token)>;
+
+/// Alone or in a batch, beside prompts or not, in any chunks, on any pages and at any capacity.
+pub fn same_answer(device: &dyn Device) {
+    with_decoders(device, |rig, decoder, report| {
+        let lengths = [130, 63, 1, 300, 64, 17].into_iter().chain((0..64).map(|i| 1 + i * 7 % 11));
+        let requests = requests(lengths, 5, decoder);
+        let alone = answer_alone(rig, &requests)?;
+        let batches =
+            [2, 3, 8, 9, 17, 33, 70].map(|rows| Schedule { rows, chunk: 320, mixed: false });
+        let chunks = [(3, 1), (6, 7), (9, 16), (17, 64), (70, 100)].map(|(rows, chunk)| Schedule {
+            rows,
+            chunk,
+            mixed: true,
+        });
+        for schedule in batches.into_iter().chain(chunks) {
+            schedule.check(rig, &requests, &alone, report);
+        }
+        // Its pages are fresh, where most of those above were stale.
+        report.case("a smaller capacity", |report| {
+            let small = Capacity {
+                slots: 9,
+                pages: 23,
+                context: 320,
+                prompt_tokens: 48,
+                outputs: 9,
+                queued_steps: 1,
+            };
+            let rig = &mut Rig::load(device, &decoder.program(), small)?;
+            Schedule { rows: 9, chunk: 48, mixed: true }.check(rig, &requests, &alone, report);
+            Ok(())
+        });
+        Ok(())
+    });
+}
+
+/// [`same_answer_at_scale`] at the widths of well-known models, for which back ends pick other
+/// tiles and splits than for tiny ones. It is heavy, so [`crate::backend_tests!`] leaves it out.
+pub fn same_answer_at_published_widths(device: &dyn Device) {
+    let llama_8b = Decoder {
+        layers: 1,
+        width: 4096,
+        heads: 32,
+        kv_heads: 8,
+        head_width: 128,
+        feed_forward: 14_336,
+        vocabulary: 128_256,
+        encoding: TWO_LEVEL4,
+        ..Decoder::default()
+    };
+    let small = Decoder { layers: 2, tied: true, ..llama_8b };
+    let qwen3_06b = Decoder {
+        width: 1024,
+        heads: 16,
+        feed_forward: 3072,
+        vocabulary: 151_936,
+        encoding: INT8,
+        qk_norms: true,
+        ..small
+    };
+    let llama_1b =
+        Decoder { width: 2048, head_width: 64, feed_forward: 8192, encoding: BF16, ..small };
+    same_answer_at_scale(
+        device,
+        &[llama_8b, Decoder { encoding: TWO_LEVEL6, ..llama_8b }, qwen3_06b, llama_1b],
+    );
+}
+
+/// The same bits in decode batches of up to 256 rows, and in chunks of 1 to 2,048 tokens. It
+/// compares the device with itself, and never runs the reference.
+pub fn same_answer_at_scale(device: &dyn Device, decoders: &[Decoder]) {
+    const LARGE: Capacity = Capacity { slots: 256, pages: 512, prompt_tokens: 2048, ..CAPACITY };
+    let batches =
+        [1, 2, 8, 9, 17, 64, 100, 256].map(|rows| Schedule { rows, chunk: 2048, mixed: false });
+    let chunks = [(1, 1), (2, 7), (9, 64), (9, 129), (64, 512), (256, 1000)]
+        .map(|(rows, chunk)| Schedule { rows, chunk, mixed: true });
+    Report::run(device.name(), |report| {
+        for decoder in decoders {
+            report.case(format!("width {}, {}", decoder.width, decoder.encoding), |report| {
+                let rig = &mut Rig::load(device, &decoder.program(), LARGE)?;
+                let short =
+                    (0..249).map(|i| if i % 50 == 20 { 300 + 3 * i } else { 1 + i * 7 % 40 });
+                let lengths = [254, 1500, 1, 2100, 511, 63, 1022].into_iter().chain(short);
+                let requests = requests(lengths, 4, decoder);
+                let alone = answer_alone(rig, &requests)?;
+                for schedule in batches.into_iter().chain(chunks) {
+                    schedule.check(rig, &requests, &alone, report);
+                }
+                Ok(())
+            });
+        }
+        Ok(())
+    });
+}
+
+fn requests(lengths: impl Iterator<Item = usize>, budget: u32, decoder: &Decoder) -> Vec<Request> {
+    (0..)
+        .zip(lengths)
+        .map(|(seed, length)| Request::new(seed, length, budget, decoder.vocabulary))
+        .collect()
+}
+
+fn answer_alone(rig: &mut Rig, requests: &[Request]) -> Checked<Vec<Trace>> {
+    let alone = Schedule { rows: 1, chunk: usize::MAX, mixed: false };
+    requests.chunks(1).map(|request| Ok(alone.run(rig, request)?.remove(0))).collect()
+}
+
+/// A request on its way.
+struct Running<'a> {
+    request: &'a Request,
+    seat: Seat,
+    prefilled: usize,
+    trace: Trace,
+}
+
+impl Schedule {
+    fn check(self, rig: &mut Rig, requests: &[Request], alone: &[Trace], report: &mut Report) {
+        report.case(format!("{self:?}"), |_| {
+            let traces = self.run(rig, &requests[..self.rows])?;
+            let differences =
+                traces.iter().zip(alone).zip(requests).filter_map(|((got, alone), request)| {
+                    let error = same("(logits, token)", got, alone).err()?;
+                    Some(format!("after a prompt of {}, {error}", request.sequence.prompt.len()))
+                });
+            let differences: Vec<String> = differences.collect();
+            ensure(differences.is_empty(), || {
+                format!("{} differ; {}", differences.len(), differences[0])
+            })
+        });
+    }
+
+    fn run(self, rig: &mut Rig, requests: &[Request]) -> Checked<Vec<Trace>> {
+        rig.vacate();
+        let mut running = Vec::new();
+        for request in requests {
+            running.push(Running {
+                request,
+                seat: request.admit(rig)?,
+                prefilled: 0,
+                trace: Vec::new(),
+            });
+        }
+        loop {
+            let decode = self.mixed || running.iter().all(|running| running.unread() == 0);
+            let mut room = rig.capacity.prompt_tokens;
+            let mut order: Vec<&mut Running> = running.iter_mut().collect();
+            rig.rng.shuffle(&mut order);
+            let (mut rows, mut owners) = (Vec::new(), Vec::new());
+            for running in order {
+                let chunk = running.unread().min(self.chunk).min(room);
+                room -= chunk;
+                if let Some(row) = running.next_row(chunk, decode) {
+                    owners.push((running, row.input.outputs()));
+                    rows.push(row);
+                }
+            }
+            if rows.is_empty() {
+                return Ok(running.into_iter().map(|running| running.trace).collect());
+            }
+            let (logits, outcomes) = rig.observe(rows)?;
+            let mut digests = logits.chunks(rig.vocabulary).map(digest);
+            for ((running, outputs), outcome) in owners.into_iter().zip(outcomes) {
+                let tokens = outcome?;
+                ensure(tokens.len() == outputs, || format!("{outputs} outputs gave {tokens:?}"))?;
+                running.trace.extend(digests.by_ref().take(outputs).zip(tokens));
+            }
+        }
+    }
+}
+
+impl Running<'_> {
+    fn unread(&self) -> usize {
+        self.request.sequence.prompt.len() - self.prefilled
+    }
+
+    fn next_row(&mut self, chunk: usize, decode: bool) -> Option<Row> {
+        let sequence = &self.request.sequence;
+        if chunk == 0 {
+            let due = decode && self.unread() == 0 && self.trace.len() < sequence.budget as usize;
+            return due.then(|| self.seat.fed(&[]));
+        }
+        let start = self.prefilled;
+        self.prefilled += chunk;
+        let output = if self.unread() == 0 { Output::Sample } else { Output::Nothing };
+        Some(self.seat.row(given(
+            Kind::Prompt,
+            start,
+            &sequence.prompt[start..self.prefilled],
+            output,
+        )))
+    }
+}
+
+/// FNV-1a over whole words, since a large batch's logits are too many to keep.
+fn digest(logits: &[f32]) -> u64 {
+    logits.iter().fold(0xcbf2_9ce4_8422_2325, |hash, logit| {
+        (hash ^ u64::from(logit.to_bits())).wrapping_mul(0x100_0000_01b3)
+    })
+}
