@@ -80,7 +80,7 @@ pub fn fused_projections(device: &dyn Device, tolerance: f32) {
     check(device, tolerance, cases);
 }
 
-/// Attention in many shapes, over scattered pages, with one context of thousands of positions.
+/// Attention in many shapes, over scattered pages, with contexts long enough to be split.
 pub fn attention(device: &dyn Device, tolerance: f32) {
     let seeded = &mut Seeded::new(4);
     let plain = |heads, kv_heads, head_width| Attention {
@@ -109,6 +109,7 @@ pub fn attention(device: &dyn Device, tolerance: f32) {
         (Attention { rotary: rotary(64), ..normed(plain(2, 2, 256)) }, 0),
         (Attention { rotary: partial, ..plain(4, 1, 80) }, 0),
         (plain(2, 1, 64), 2500),
+        (Attention { window: Some(700), ..plain(3, 1, 128) }, 1000),
     ];
     let cases = ops.map(|(op, depth)| {
         let mut chain = Chain::plain((op.heads + 2 * op.kv_heads) * op.head_width);
