@@ -1,1 +1,19 @@
-//! Text in and text out for Volano.
+//! Text in and text out, over Volano's engine.
+//!
+//! A [`Codec`] holds a model's tokenizer and chat template, and needs no weights. A [`Chat`] joins
+//! one to an engine, and answers each [`Request`] with a [`Reply`]: a stream of [`Event`]s.
+
+mod chat;
+mod codec;
+mod error;
+mod reply;
+mod request;
+mod template;
+mod tokenizer;
+
+pub use chat::Chat;
+pub use codec::Codec;
+pub use error::{RequestError, TemplateError, TokenizerError};
+pub use reply::{Event, Finish, FinishReason, Reply};
+pub use request::{Conversation, Message, Prompt, Request, Role, SamplingOptions};
+pub use tokenizer::Tokenizer;

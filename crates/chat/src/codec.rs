@@ -1,0 +1,113 @@
+//! A model's text side: prompts to tokens, and which tokens end a turn.
+
+use serde_json::Map;
+use volano_checkpoint::Text;
+use volano_program::{Sampling, TokenId};
+
+use crate::template::Template;
+use crate::{
+    Conversation, Message, Prompt, RequestError, TemplateError, Tokenizer, TokenizerError,
+};
+
+/// Control tokens that end a turn in every family that has them, whatever its files declare.
+const TERMINATORS: [&str; 14] = [
+    "</s>",
+    "<end_of_turn>",
+    "<eos>",
+    "<turn|>",
+    "<|call|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<|return|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+];
+
+/// A model's tokenizer, chat template, end-of-turn tokens and sampling defaults.
+pub struct Codec {
+    tokenizer: Tokenizer,
+    /// A missing or broken template is an error only for those who need it.
+    template: Result<Template, TemplateError>,
+    end_tokens: Vec<TokenId>,
+    sampling: Sampling,
+}
+
+impl Codec {
+    /// Builds the tokenizer and compiles the template. It can run while the weights load.
+    pub fn new(text: &Text) -> Result<Self, TokenizerError> {
+        let source = text.templates.get(Text::DEFAULT_TEMPLATE);
+        let tokenizer = Tokenizer::new(&text.tokenizer, source.map_or("", String::as_str))?;
+        let template = source
+            .ok_or(TemplateError::Missing)
+            .and_then(|source| Template::new(source, &text.special_tokens, tokenizer.controls()));
+        let mut codec =
+            Self { tokenizer, template, end_tokens: Vec::new(), sampling: text.sampling.clone() };
+        codec.end_tokens = codec.find_end_tokens(text);
+        Ok(codec)
+    }
+
+    /// The tokens that the model reads for `prompt`.
+    pub fn encode(&self, prompt: &Prompt) -> Result<Vec<TokenId>, RequestError> {
+        Ok(match prompt {
+            Prompt::Chat(conversation) => {
+                self.tokenizer.encode_guarded(&self.render_guarded(conversation)?)?
+            }
+            Prompt::Raw(text) => self.tokenizer.encode_document(text)?,
+            Prompt::Tokens(tokens) => tokens.clone(),
+        })
+    }
+
+    /// What the template makes of `conversation`, for people to read. Only [`Self::encode`] tells
+    /// the template's control tokens from the same spelling in a message.
+    pub fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
+        Ok(self.tokenizer.controls().unguard(&self.render_guarded(conversation)?))
+    }
+
+    /// The tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Every token that ends a turn, ascending.
+    pub fn end_tokens(&self) -> &[TokenId] {
+        &self.end_tokens
+    }
+
+    /// The sampling settings that apply where a request is silent.
+    pub fn sampling(&self) -> &Sampling {
+        &self.sampling
+    }
+
+    fn render_guarded(&self, conversation: &Conversation) -> Result<String, TemplateError> {
+        self.template.as_ref().map_err(Clone::clone)?.render(conversation)
+    }
+
+    fn find_end_tokens(&self, text: &Text) -> Vec<TokenId> {
+        let tokenizer = &self.tokenizer;
+        let eos = text.special_tokens.get("eos_token").and_then(|eos| tokenizer.id(eos));
+        let known = TERMINATORS.into_iter().filter_map(|name| tokenizer.id(name));
+        let known = known.filter(|&id| tokenizer.is_special(id));
+        let mut ids = text.end_tokens.clone();
+        ids.extend(known.chain(eos).chain(self.template_terminator()));
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
+    /// The special token that the template puts straight after the assistant's last message.
+    fn template_terminator(&self) -> Option<TokenId> {
+        const ANSWER: &str = "Volano answers";
+        let rendered = self.render(&Conversation {
+            messages: vec![Message::user("Hello"), Message::assistant(ANSWER)],
+            variables: Map::from_iter([("add_generation_prompt".to_owned(), false.into())]),
+        });
+        let rendered = rendered.ok()?;
+        let ending = rendered.rsplit_once(ANSWER)?.1.trim_start();
+        let id = self.tokenizer.id(self.tokenizer.controls().at_start(ending)?)?;
+        self.tokenizer.is_special(id).then_some(id)
+    }
+}

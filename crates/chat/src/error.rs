@@ -1,0 +1,53 @@
+//! Why a tokenizer cannot be loaded, or a request is refused.
+
+use crate::Request;
+
+/// A model's tokenizer cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum TokenizerError {
+    #[error("tokenizer.json is not valid JSON ({0}); download it again")]
+    Json(#[from] serde_json::Error),
+    #[error("{file} is not usable: {cause}")]
+    Invalid { file: &'static str, cause: tokenizers::Error },
+    #[error("tokenizer.ggml.model is {0:?}, but only gpt2, llama and gemma4 are supported")]
+    UnknownModel(String),
+    #[error("tokenizer.ggml.pre is {0:?}, which is not supported; use the model's safetensors")]
+    UnknownPreTokenizer(String),
+    #[error("the text cannot be tokenized: {0}")]
+    Encode(tokenizers::Error),
+}
+
+/// Messages cannot be turned into a prompt.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum TemplateError {
+    #[error("the model has no chat template; give it raw text instead (`--raw`)")]
+    Missing,
+    #[error("the model's chat template is broken ({0}); raw text (`--raw`) does not need it")]
+    Syntax(String),
+    #[error("the model's chat template failed on these messages: {0}")]
+    Render(String),
+    #[error("the model's chat template runs for too long; raw text (`--raw`) does not need it")]
+    OutOfFuel,
+    #[error("there are no messages to answer")]
+    NoMessages,
+    #[error("the template variable `messages` comes from the conversation, and cannot be set")]
+    MessagesVariable,
+}
+
+/// A request was refused before any work was done on it.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum RequestError {
+    #[error(transparent)]
+    Template(#[from] TemplateError),
+    #[error(transparent)]
+    Tokenizer(#[from] TokenizerError),
+    #[error(transparent)]
+    Engine(#[from] volano_engine::RequestError),
+    #[error("{0} stop strings were given, but the limit is {limit}", limit = Request::MAX_STOPS)]
+    TooManyStops(usize),
+    #[error("a stop string has {0} bytes, but must have 1 to {limit}", limit = Request::MAX_STOP_BYTES)]
+    StopLength(usize),
+}

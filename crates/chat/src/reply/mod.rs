@@ -1,0 +1,191 @@
+//! What comes back for a request.
+
+mod stops;
+mod transcript;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use volano_engine::{self as engine, EngineError, Stream};
+use volano_program::Token;
+
+pub(crate) use stops::Stops;
+pub(crate) use transcript::Transcript;
+
+/// Something that happened to a request.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The model has read more of the prompt.
+    Prefill {
+        /// Tokens read.
+        done: usize,
+        /// Tokens in the prompt.
+        total: usize,
+    },
+    /// The next tokens of the prompt, scored. The prompt's first token has no score.
+    PromptLogprobs(Vec<Token>),
+    /// The next token of the reply with its log probability, ahead of any text that it adds.
+    Token(Token),
+    /// More of the reply, never empty. It leaves out special tokens and stop strings.
+    Text(String),
+    /// The reply is over, and nothing follows.
+    Finished(Finish),
+}
+
+/// Why a reply ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// The model ended its turn.
+    EndOfTurn,
+    /// It wrote this stop string.
+    Stop(String),
+    /// It was cut short at the request's `max_tokens`.
+    MaxTokens,
+    /// It was cut short because the context has no room for more.
+    ContextFull,
+}
+
+/// How a reply ended, and what it took.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finish {
+    /// Why it ended.
+    pub reason: FinishReason,
+    /// Tokens in the prompt.
+    pub prompt_tokens: usize,
+    /// Tokens in the reply, with those that ended it.
+    pub generated_tokens: usize,
+    /// From submission to the reply's first token.
+    pub first_token_time: Duration,
+    /// From the reply's first token to its last.
+    pub decode_time: Duration,
+}
+
+/// A request's events, which end with [`Event::Finished`] or an error. Dropping it cancels the
+/// request. As an iterator, it blocks.
+pub struct Reply {
+    /// `None` once the last event is in `ready`.
+    stream: Option<Stream>,
+    transcript: Transcript,
+    ready: VecDeque<Result<Event, EngineError>>,
+    prompt_tokens: usize,
+    generated_tokens: usize,
+    /// The engine times the replies that it ends. These time those that a stop string ends.
+    submitted: Instant,
+    first_token: Option<Instant>,
+}
+
+impl Reply {
+    pub(crate) fn new(stream: Stream, transcript: Transcript, prompt_tokens: usize) -> Self {
+        Self {
+            stream: Some(stream),
+            transcript,
+            ready: VecDeque::new(),
+            prompt_tokens,
+            generated_tokens: 0,
+            submitted: Instant::now(),
+            first_token: None,
+        }
+    }
+
+    /// Tokens in the prompt.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
+    }
+
+    /// Waits for the rest of the reply, and gives its text and how it ended.
+    pub fn wait(self) -> Result<(String, Finish), EngineError> {
+        let mut text = String::new();
+        for event in self {
+            match event? {
+                Event::Text(more) => text.push_str(&more),
+                Event::Finished(finish) => return Ok((text, finish)),
+                _ => {}
+            }
+        }
+        Err(EngineError::Stopped)
+    }
+
+    /// Awaits the next event, on any runtime.
+    pub async fn next_async(&mut self) -> Option<Result<Event, EngineError>> {
+        if self.ready.is_empty() {
+            let event = self.stream.as_mut()?.next_async().await?;
+            self.absorb(event);
+        }
+        self.ready.pop_front()
+    }
+
+    /// The next event if one comes within `timeout`. `None` also follows the last event.
+    pub fn next_within(&mut self, timeout: Duration) -> Option<Result<Event, EngineError>> {
+        self.next_by(|stream| stream.next_within(timeout))
+    }
+
+    fn next_by(
+        &mut self,
+        receive: impl FnOnce(&mut Stream) -> Option<Result<engine::Event, EngineError>>,
+    ) -> Option<Result<Event, EngineError>> {
+        if self.ready.is_empty() {
+            let event = receive(self.stream.as_mut()?)?;
+            self.absorb(event);
+        }
+        self.ready.pop_front()
+    }
+
+    /// Queues at least one event for each of the engine's.
+    fn absorb(&mut self, event: Result<engine::Event, EngineError>) {
+        match event {
+            Ok(engine::Event::Prefill { done, total }) => self.emit(Event::Prefill { done, total }),
+            Ok(engine::Event::PromptLogprobs(tokens)) => self.emit(Event::PromptLogprobs(tokens)),
+            Ok(engine::Event::Token(token)) => self.add(token),
+            Ok(engine::Event::Finished(finish)) => {
+                let (text, stop) = self.transcript.finish();
+                self.show(text);
+                let reason = match finish.reason {
+                    engine::FinishReason::EndToken => FinishReason::EndOfTurn,
+                    engine::FinishReason::MaxTokens => FinishReason::MaxTokens,
+                    engine::FinishReason::ContextFull => FinishReason::ContextFull,
+                };
+                let reason = stop.map_or(reason, FinishReason::Stop);
+                self.end(reason, finish.queue_time + finish.prefill_time, finish.decode_time);
+            }
+            Err(error) => self.ready.push_back(Err(error)),
+        }
+    }
+
+    fn add(&mut self, token: Token) {
+        let first_token = *self.first_token.get_or_insert_with(Instant::now);
+        self.generated_tokens += 1;
+        let (text, stop) = self.transcript.push(token.id);
+        self.emit(Event::Token(token));
+        self.show(text);
+        if let Some(stop) = stop {
+            self.end(FinishReason::Stop(stop), first_token - self.submitted, first_token.elapsed());
+        }
+    }
+
+    fn show(&mut self, text: String) {
+        if !text.is_empty() {
+            self.emit(Event::Text(text));
+        }
+    }
+
+    fn end(&mut self, reason: FinishReason, first_token_time: Duration, decode_time: Duration) {
+        self.stream = None;
+        let Self { prompt_tokens, generated_tokens, .. } = *self;
+        let finish =
+            Finish { reason, prompt_tokens, generated_tokens, first_token_time, decode_time };
+        self.emit(Event::Finished(finish));
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.ready.push_back(Ok(event));
+    }
+}
+
+impl Iterator for Reply {
+    type Item = Result<Event, EngineError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.next_by(Stream::next)
+    }
+}

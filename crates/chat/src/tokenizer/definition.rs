@@ -1,0 +1,101 @@
+//! Loads a `tokenizer.json` document into the library, with its control tokens under aliases.
+
+use serde_json::Value;
+use tokenizers::Result;
+
+use super::controls::{Control, Controls};
+
+/// The library sizes tables by the highest id. Published vocabularies are a sixteenth of this.
+const MAX_ID: u64 = 1 << 22;
+/// The library cannot hold a token of 64 KiB.
+const MAX_TOKEN_BYTES: usize = 1 << 15;
+
+/// `template` is the source of the chat template, which shows which plain tokens are markup.
+pub(super) fn load(
+    mut document: Value,
+    template: &str,
+) -> Result<(tokenizers::Tokenizer, Controls)> {
+    // This also checks that the document and its model are objects, and merges are pairs.
+    tokenizers::canonicalize_value(&mut document)?;
+    let added = items(document.get_mut("added_tokens"));
+    let controls = added.iter().filter_map(|token| control(token, template));
+    let controls = Controls::new(controls.collect())?;
+    for token in added {
+        check_length(token["content"].as_str().unwrap_or_default())?;
+        if rename(&mut token["content"], &controls) {
+            // Under these conditions an alias could go unmatched, and reach the model as text.
+            token["normalized"] = false.into();
+            token["single_word"] = false.into();
+        }
+    }
+    hide_controls(&mut document["model"], &controls)?;
+    let json = serde_json::to_string(&document)?;
+    drop(document);
+    Ok((tokenizers::from_json(&json)?, controls))
+}
+
+/// An added token is a control token if it is marked so, or is a tag that the template writes.
+fn control(token: &Value, template: &str) -> Option<Control> {
+    let spelling = token["content"].as_str().filter(|spelling| spelling.chars().count() > 1)?;
+    let special = token["special"] == true;
+    let is_tag = !spelling.starts_with(|c: char| c.is_alphanumeric() || c.is_whitespace());
+    (special || token["control"] == true || (is_tag && template.contains(spelling)))
+        .then(|| Control { spelling: spelling.to_owned(), special })
+}
+
+/// Leaves the model no way to spell a control token out of text.
+fn hide_controls(model: &mut Value, controls: &Controls) -> Result<()> {
+    rename(&mut model["unk_token"], controls);
+    match &mut model["vocab"] {
+        Value::Object(ids) => {
+            let mut renamed = Vec::new();
+            for (token, id) in &*ids {
+                check_length(token)?;
+                if id.as_u64().is_none_or(|id| id > MAX_ID) {
+                    return Err(format!("{token:?} has id {id}, not one from 0 to {MAX_ID}").into());
+                }
+                if controls.could_start(token) {
+                    renamed.extend(controls.alias(token).map(|alias| (alias, id.clone())));
+                }
+            }
+            for (alias, id) in renamed {
+                ids.swap_remove(controls.unalias(&alias));
+                ids.insert(alias, id);
+            }
+        }
+        Value::Array(scored) => {
+            for token in scored.iter_mut().filter_map(|entry| entry.get_mut(0)) {
+                check_length(token.as_str().unwrap_or_default())?;
+                rename(token, controls);
+            }
+        }
+        _ => return Err("model.vocab is missing".into()),
+    }
+    if let Some(Value::Array(merges)) = model.get_mut("merges") {
+        let is_control = |token: &str| controls.at_start(token) == Some(token);
+        merges.retain(|pair| {
+            let [left, right] = [0, 1].map(|side| pair[side].as_str().unwrap_or_default());
+            let spells_control = controls.could_start(left) && is_control(&[left, right].concat());
+            !(spells_control || is_control(left) || is_control(right))
+        });
+    }
+    Ok(())
+}
+
+/// Replaces the spelling of a control token with its alias, and says whether it did.
+fn rename(token: &mut Value, controls: &Controls) -> bool {
+    let alias = token.as_str().and_then(|token| controls.alias(token));
+    alias.map(|alias| *token = alias.into()).is_some()
+}
+
+fn items(array: Option<&mut Value>) -> &mut [Value] {
+    array.and_then(Value::as_array_mut).map_or(&mut [], Vec::as_mut_slice)
+}
+
+fn check_length(token: &str) -> Result<()> {
+    if token.len() > MAX_TOKEN_BYTES {
+        let bytes = token.len();
+        return Err(format!("a token has {bytes} bytes, but the limit is {MAX_TOKEN_BYTES}").into());
+    }
+    Ok(())
+}

@@ -1,0 +1,128 @@
+//! Text to tokens, and a token to its bytes.
+
+mod controls;
+mod definition;
+mod gguf;
+mod splitting;
+
+use std::{collections::HashMap, sync::Arc};
+
+use tokenizers::decoders::Decode;
+use tokenizers::{EncodeOptions, Token, pipeline::Model};
+use volano_checkpoint::TokenizerData;
+use volano_program::TokenId;
+
+use crate::TokenizerError;
+pub(crate) use controls::Controls;
+
+/// A model's vocabulary and the rules that apply it.
+pub struct Tokenizer {
+    library: tokenizers::Tokenizer,
+    controls: Arc<Controls>,
+    /// The tokens that are matched whole, with whether each is special.
+    added: HashMap<TokenId, (String, bool)>,
+}
+
+impl Tokenizer {
+    pub(crate) fn new(data: &TokenizerData, template: &str) -> Result<Self, TokenizerError> {
+        let (file, document) = match data {
+            TokenizerData::Json(json) => ("tokenizer.json", serde_json::from_str(json)?),
+            TokenizerData::Gguf(vocabulary) => (gguf::FILE, gguf::document(vocabulary)?),
+        };
+        let (library, controls) = definition::load(document, template)
+            .map_err(|cause| TokenizerError::Invalid { file, cause })?;
+        let added = library.get_added_vocabulary().get_added_tokens_decoder();
+        let added = added
+            .map(|(id, token)| (id, (controls.unalias(&token.content).to_owned(), token.special)))
+            .collect();
+        Ok(Self { library, controls: Arc::new(controls), added })
+    }
+
+    /// The tokens of `text`, with nothing added. Control tokens spelt out in it count.
+    pub fn encode(&self, text: &str) -> Result<Vec<TokenId>, TokenizerError> {
+        self.encode_active(&self.controls.activate(text))
+    }
+
+    /// Like [`Self::encode`], but framed as the model expects a text to be: after BOS, for
+    /// example, unless `text` starts with one already.
+    pub fn encode_document(&self, text: &str) -> Result<Vec<TokenId>, TokenizerError> {
+        let frame = self.library.get_post_processor().single();
+        let ids = |side: &[(Token, u8)]| side.iter().map(|(token, _)| token.id()).collect();
+        let (prefix, suffix): (Vec<_>, Vec<_>) = (ids(&frame.prefix), ids(&frame.suffix));
+        let body = self.encode(text)?;
+        Ok([&prefix, body.strip_prefix(prefix.as_slice()).unwrap_or(&body), &suffix].concat())
+    }
+
+    /// The tokens of text in which some parts went through [`Controls::guard`].
+    pub(crate) fn encode_guarded(&self, text: &str) -> Result<Vec<TokenId>, TokenizerError> {
+        self.encode_active(&self.controls.unguard(&self.controls.activate(text)))
+    }
+
+    fn encode_active(&self, text: &str) -> Result<Vec<TokenId>, TokenizerError> {
+        // Some files still hold the truncation and padding that the model was trained with.
+        let options = EncodeOptions::no_specials().without_truncation().without_padding();
+        let mut tokens = Vec::new();
+        self.library.encode_into(text, &options, &mut tokens).map_err(TokenizerError::Encode)?;
+        Ok(tokens.into_iter().map(Token::id).collect())
+    }
+
+    /// The id of the token that the vocabulary spells as `token`.
+    pub fn id(&self, token: &str) -> Option<TokenId> {
+        self.library.token_to_id(self.controls.alias(token).as_deref().unwrap_or(token))
+    }
+
+    /// Whether `id` is a marker that replies leave out of their text, such as the end of a turn.
+    pub fn is_special(&self, id: TokenId) -> bool {
+        self.added.get(&id).is_some_and(|&(_, special)| special)
+    }
+
+    /// What `id` adds to a text, which may be part of a character. A special token gives its
+    /// spelling, and an id outside the vocabulary, such as a padding row, gives nothing.
+    pub fn bytes(&self, id: TokenId) -> Vec<u8> {
+        self.bytes_at(id, false)
+    }
+
+    /// At the start of a text, some vocabularies drop the space that they put before each word.
+    pub(crate) fn bytes_at(&self, id: TokenId, starts_text: bool) -> Vec<u8> {
+        if let Some((spelling, _)) = self.added.get(&id) {
+            return spelling.clone().into_bytes();
+        }
+        let Some(token) = self.library.id_to_token(id) else { return Vec::new() };
+        if matches!(self.library.get_model(), Model::BPE(bpe) if bpe.is_byte_level()) {
+            return token.chars().map(printed_byte).collect();
+        }
+        if let Some(byte) = fallback_byte(&token) {
+            return vec![byte];
+        }
+        let before = if starts_text { None } else { Some("a") };
+        let tokens: Vec<_> = before.into_iter().chain([&*token]).map(str::to_owned).collect();
+        let text = match self.library.get_decoder() {
+            Some(decoder) => decoder.decode(tokens).unwrap_or_else(|_| "\u{fffd}".to_owned()),
+            None => tokens.join(" "),
+        };
+        before.and_then(|before| text.strip_prefix(before)).unwrap_or(&text).into()
+    }
+
+    pub(crate) fn controls(&self) -> &Arc<Controls> {
+        &self.controls
+    }
+}
+
+/// Byte-level vocabularies write the 68 bytes that Latin-1 cannot print as U+0100 and up. The
+/// library decodes only to whole characters, which a single token need not be.
+fn printed_byte(printed: char) -> u8 {
+    let code = u32::from(printed);
+    let byte = match code {
+        0x100..=0x120 => code - 0x100,
+        0x121..=0x142 => code - 0x121 + 0x7f,
+        0x143 => 0xad,
+        _ => code,
+    };
+    byte as u8
+}
+
+/// The byte that a token such as `<0xF0>` stands for.
+fn fallback_byte(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}
