@@ -1,0 +1,249 @@
+//! The attention op.
+//!
+//! A *bundle* is the queries of a few consecutive tokens that share a key head, which read each
+//! key and value once between them. Its context is cut at absolute positions into *splits*, which
+//! are mixed apart and merged in order. So the bits are the same whether one thread takes all of a
+//! bundle's splits or several share them.
+
+mod cache;
+mod product;
+mod rotary;
+mod softmax;
+
+use std::{ops::Range, sync::OnceLock};
+
+use half::f16;
+use volano_program::{Attention, PAGE_TOKENS, PageId, host::Span};
+
+use crate::{isa::Core, math::normalize, memory::Disjoint, pool::Pool};
+pub(crate) use cache::Sheets;
+use product::Product;
+pub(crate) use rotary::Turns;
+use softmax::Mix;
+
+/// Positions in a split.
+const SPLIT: usize = 8 * PAGE_TOKENS;
+/// A bundle takes tokens until it has this many queries.
+const BUNDLE_QUERIES: usize = 32;
+
+/// One attention op in one step.
+pub(crate) struct Attend<'a, C> {
+    pub c: C,
+    pub op: &'a Attention,
+    pub sheets: Sheets,
+    pub turns: &'a Turns,
+    pub spans: &'a [Span<'a>],
+    pub input: &'a [f32],
+}
+
+struct Bundle<'a> {
+    kv_head: usize,
+    /// Its tokens' indices in the step.
+    tokens: Range<usize>,
+    /// That of its first token.
+    position: usize,
+    pages: &'a [PageId],
+}
+
+impl<C: Core> Attend<'_, C> {
+    pub fn run(&self, pool: &mut Pool, cache: &mut [f16], output: &mut [f32]) {
+        let sheets = Disjoint::new(cache);
+        pool.run(self.op.kv_heads, |heads| heads.for_each(|head| self.remember(head, &sheets)));
+
+        let (cache, output, bundles) = (&*cache, Disjoint::new(output), self.bundles());
+        let enough_bundles = bundles.len() >= 4 * pool.threads();
+        if enough_bundles || bundles.iter().all(|bundle| self.splits(bundle).len() == 1) {
+            return pool.for_each(&bundles, |bundle| {
+                let queries = self.queries(bundle);
+                let mixes =
+                    self.splits(bundle).map(|split| self.mix(cache, bundle, &queries, split));
+                self.finish(bundle, mixes, &output);
+            });
+        }
+        let mut mixes: Vec<Vec<OnceLock<Mix>>> =
+            bundles.iter().map(|b| self.splits(b).map(|_| OnceLock::new()).collect()).collect();
+        let tasks = bundles.iter().zip(&mixes).flat_map(|(bundle, mixes)| {
+            self.splits(bundle).zip(mixes).map(move |(split, mix)| (bundle, split, mix))
+        });
+        pool.for_each(tasks, |&mut (bundle, split, mix)| {
+            mix.get_or_init(|| self.mix(cache, bundle, &self.queries(bundle), split));
+        });
+        pool.for_each(bundles.iter().zip(&mut mixes), |(bundle, mixes)| {
+            self.finish(bundle, mixes.iter_mut().filter_map(OnceLock::take), &output);
+        });
+    }
+
+    /// Query heads for each key head.
+    fn group(&self) -> usize {
+        self.op.heads / self.op.kv_heads
+    }
+
+    /// One head of the input, counting through queries, keys and values.
+    fn head(&self, token: usize, head: usize) -> &[f32] {
+        let Attention { heads, kv_heads, head_width, .. } = *self.op;
+        &self.input[(token * (heads + 2 * kv_heads) + head) * head_width..][..head_width]
+    }
+
+    /// The positions that a token at `position` sees.
+    fn visible(&self, position: usize) -> Range<usize> {
+        self.op.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+
+    /// The positions that any of a bundle's tokens sees.
+    fn context(&self, bundle: &Bundle<'_>) -> Range<usize> {
+        self.visible(bundle.position).start..bundle.position + bundle.tokens.len()
+    }
+
+    fn splits(&self, bundle: &Bundle<'_>) -> Range<usize> {
+        let context = self.context(bundle);
+        context.start / SPLIT..context.end.div_ceil(SPLIT)
+    }
+
+    fn bundles(&self) -> Vec<Bundle<'_>> {
+        let size = BUNDLE_QUERIES.div_ceil(self.group());
+        let mut bundles = Vec::new();
+        for kv_head in 0..self.op.kv_heads {
+            let mut first = 0;
+            for Span { position, tokens, pages, .. } in self.spans {
+                bundles.extend((0..tokens.len()).step_by(size).map(|start| {
+                    let tokens = first + start..first + tokens.len().min(start + size);
+                    Bundle { kv_head, tokens, position: position + start, pages }
+                }));
+                first += tokens.len();
+            }
+        }
+        bundles
+    }
+
+    /// Writes one head of every token's key and value to the cache.
+    fn remember(&self, head: usize, cache: &Disjoint<'_, f16>) {
+        let Self { c, op, .. } = *self;
+        let places = self.spans.iter().flat_map(|span| {
+            let positions = (span.position..).take(span.tokens.len());
+            positions.map(|position| (span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS))
+        });
+        let mut key = vec![0.0; op.head_width];
+        for (token, (page, place)) in places.enumerate() {
+            c.run(
+                #[inline(always)]
+                || {
+                    normalize(c, op.key_norm.as_ref(), self.head(token, op.heads + head), &mut key);
+                    self.turns.apply(token, &mut key);
+                },
+            );
+            // SAFETY: a sheet belongs to one head, and each head is one task.
+            let sheet = unsafe { cache.part(self.sheets.locate(page, head)) };
+            self.sheets.write(sheet, place, &key, self.head(token, op.heads + op.kv_heads + head));
+        }
+    }
+
+    /// The token and the head of each of a bundle's queries.
+    fn members(&self, bundle: &Bundle<'_>) -> impl Iterator<Item = (usize, usize)> + use<C> {
+        let heads = bundle.kv_head * self.group()..(bundle.kv_head + 1) * self.group();
+        bundle.tokens.clone().flat_map(move |token| heads.clone().map(move |head| (token, head)))
+    }
+
+    /// A bundle's queries: normed, turned and scaled.
+    fn queries(&self, bundle: &Bundle<'_>) -> Vec<f32> {
+        let Self { c, op, .. } = *self;
+        let mut queries = vec![0.0; bundle.tokens.len() * self.group() * op.head_width];
+        for (query, (token, head)) in queries.chunks_mut(op.head_width).zip(self.members(bundle)) {
+            c.run(
+                #[inline(always)]
+                || {
+                    normalize(c, op.query_norm.as_ref(), self.head(token, head), query);
+                    self.turns.apply(token, query);
+                    query.iter_mut().for_each(|element| *element *= op.scale);
+                },
+            );
+        }
+        queries
+    }
+
+    fn mix(&self, cache: &[f16], bundle: &Bundle<'_>, queries: &[f32], split: usize) -> Mix {
+        let count = bundle.tokens.len() * self.group();
+        let mut mix = Mix::new(count, self.sheets.value_width);
+        let mut scores = vec![[0.0; PAGE_TOKENS]; count];
+        let context = self.context(bundle);
+        let (start, end) = (context.start.max(split * SPLIT), context.end.min((split + 1) * SPLIT));
+        let sheet = |page: PageId| &cache[self.sheets.locate(page, bundle.kv_head)];
+        for page in start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
+            let (keys, values) = self.sheets.split(sheet(bundle.pages[page]));
+            let next = bundle.pages.get(page + 1).map_or(values, |&next| sheet(next));
+            let depth = self.op.head_width;
+            let (left, ahead) = (queries, values.as_ptr());
+            scores.as_flattened_mut().fill(0.0);
+            Product { left, right: keys, depth, width: PAGE_TOKENS, inner: 0..depth, ahead }
+                .add_to(self.c, scores.as_flattened_mut());
+            self.mix_values(bundle, page, &mut scores, values, next, &mut mix);
+        }
+        mix
+    }
+
+    /// Adds a page's values to `mix`. A place that a token does not see may hold anything, so its
+    /// score is overwritten and its value is never multiplied, even by zero.
+    fn mix_values(
+        &self,
+        bundle: &Bundle<'_>,
+        page: usize,
+        scores: &mut [[f32; PAGE_TOKENS]],
+        values: &[f16],
+        next: &[f16],
+        mix: &mut Mix,
+    ) {
+        let (c, width, tokens) = (self.c, self.sheets.value_width, bundle.tokens.len());
+        let places = |token: usize| {
+            let place =
+                |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
+            let visible = self.visible(bundle.position + token);
+            place(visible.start)..place(visible.end)
+        };
+        let together = if places(0) == places(tokens - 1) { tokens } else { 1 };
+        for token in (0..tokens).step_by(together) {
+            let inner = places(token);
+            if inner.is_empty() {
+                continue;
+            }
+            let queries = token * self.group()..(token + together) * self.group();
+            c.run(
+                #[inline(always)]
+                || {
+                    for query in queries.clone() {
+                        if inner.len() < PAGE_TOKENS {
+                            scores[query][..inner.start].fill(f32::NEG_INFINITY);
+                            scores[query][inner.end..].fill(f32::NEG_INFINITY);
+                        }
+                        mix.weigh(c, query, &mut scores[query]);
+                    }
+                },
+            );
+            let (left, ahead) = (scores[queries.clone()].as_flattened(), next.as_ptr());
+            Product { left, right: values, depth: PAGE_TOKENS, width, inner, ahead }
+                .add_to(c, &mut mix.values[queries.start * width..queries.end * width]);
+        }
+    }
+
+    /// Merges a bundle's splits and writes its output. Each bundle is finished once.
+    fn finish(
+        &self,
+        bundle: &Bundle<'_>,
+        mixes: impl Iterator<Item = Mix>,
+        output: &Disjoint<'_, f32>,
+    ) {
+        let Self { c, op, .. } = *self;
+        let mut whole = Mix::new(bundle.tokens.len() * self.group(), self.sheets.value_width);
+        c.run(
+            #[inline(always)]
+            || {
+                for mix in mixes {
+                    whole.merge(c, &mix);
+                }
+                for (query, (token, head)) in self.members(bundle).enumerate() {
+                    let start = (token * op.heads + head) * op.head_width;
+                    // SAFETY: this head of this token is in no other bundle.
+                    whole.finish(query, unsafe { output.part(start..start + op.head_width) });
+                }
+            },
+        );
+    }
+}

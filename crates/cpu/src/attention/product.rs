@@ -1,0 +1,97 @@
+//! The small matrix product behind both scoring keys and mixing values.
+
+use std::ops::Range;
+
+use half::f16;
+
+use crate::isa::Core;
+
+/// The most rows, and the most vectors of each, that are summed at once.
+const PATCH: usize = 4;
+
+/// `out += left * right`, over some of the inner indices and in their order.
+pub(super) struct Product<'a> {
+    /// One row of `depth` for each of `out`.
+    pub left: &'a [f32],
+    /// `depth` rows of `width`.
+    pub right: &'a [f16],
+    pub depth: usize,
+    /// Whole vectors.
+    pub width: usize,
+    pub inner: Range<usize>,
+    /// Memory as large as `right` to fetch meanwhile.
+    pub ahead: *const f16,
+}
+
+impl Product<'_> {
+    pub fn add_to<C: Core>(&self, c: C, out: &mut [f32]) {
+        let (rows, mut row) = (out.len() / self.width, 0);
+        c.run(
+            #[inline(always)]
+            || {
+                while row < rows {
+                    row += match rows - row {
+                        1 => self.rows::<C, 1>(c, row, out),
+                        2 => self.rows::<C, 2>(c, row, out),
+                        3 => self.rows::<C, 3>(c, row, out),
+                        _ => self.rows::<C, PATCH>(c, row, out),
+                    };
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn rows<C: Core, const ROWS: usize>(&self, c: C, row: usize, out: &mut [f32]) -> usize {
+        let (vectors, mut column) = (const { C::SUMS / ROWS }, 0);
+        while column < self.width {
+            let left = (self.width - column) / C::LANES;
+            column += match vectors.min(left) {
+                1 => self.patch::<C, ROWS, 1>(c, row, column, out),
+                2 | 3 => self.patch::<C, ROWS, 2>(c, row, column, out),
+                _ => self.patch::<C, ROWS, PATCH>(c, row, column, out),
+            };
+        }
+        ROWS
+    }
+
+    #[inline(always)]
+    fn patch<C: Core, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        c: C,
+        row: usize,
+        column: usize,
+        out: &mut [f32],
+    ) -> usize {
+        let (count, columns) = (self.inner.len(), VECTORS * C::LANES);
+        let mut sums = [[c.splat(0.0); VECTORS]; ROWS];
+        let mut lefts: [&[f32]; ROWS] = [&[]; ROWS];
+        for (index, (sums, left)) in sums.iter_mut().zip(&mut lefts).enumerate() {
+            *left = &self.left[(row + index) * self.depth + self.inner.start..][..count];
+            let out = &out[(row + index) * self.width + column..][..columns];
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                *sum = c.load(&out[vector * C::LANES..]);
+            }
+        }
+        for inner in 0..count {
+            let start = (self.inner.start + inner) * self.width + column;
+            let right: &[u8] = bytemuck::cast_slice(&self.right[start..start + columns]);
+            for line in (0..right.len()).step_by(64) {
+                c.prefetch(self.ahead.wrapping_add(start).cast::<u8>().wrapping_add(line));
+            }
+            for vector in 0..VECTORS {
+                let right = c.load_f16(&right[2 * vector * C::LANES..]);
+                for (sums, left) in sums.iter_mut().zip(&lefts) {
+                    sums[vector] = c.mul_add(c.splat(left[inner]), right, sums[vector]);
+                }
+            }
+        }
+        for (index, sums) in sums.iter().enumerate() {
+            let out = &mut out[(row + index) * self.width + column..][..columns];
+            for (vector, sum) in sums.iter().enumerate() {
+                c.store(*sum, &mut out[vector * C::LANES..]);
+            }
+        }
+        columns
+    }
+}

@@ -1,0 +1,90 @@
+//! The few vector operations that an instruction set supplies. Every kernel is written once, over
+//! [`Core`].
+//!
+//! Code that uses a core must be inlined into [`Core::run`], which is what enables the
+//! instructions. So it is marked `#[inline(always)]`, and prefers loops to iterator closures.
+
+/// Defines a core's methods from intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) $(-> $output)? {
+            // SAFETY: `self` exists only where its instructions do, and each body slices its
+            // memory to the length that it loads or stores.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+/// The most lanes of any core.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// An instruction set. A value of it proves that this processor has the instructions.
+///
+/// Loads and stores use the start of their slice, and panic if it is too short.
+pub(crate) trait Core: Copy + Send + Sync + 'static {
+    /// A vector of `f32`.
+    type Floats: Copy;
+    /// A vector of 32-bit words, or of four times as many bytes.
+    type Words: Copy;
+
+    const NAME: &str;
+    /// Elements of a vector: a power of two up to [`MAX_LANES`].
+    const LANES: usize;
+    /// How many running sums a kernel should keep: about half the registers.
+    const SUMS: usize;
+    /// What [`Self::dot`] takes off each 8-bit code, where the hardware needs them signed.
+    const BYTE_BIAS: u8;
+
+    /// Calls `kernel` with the instructions enabled.
+    fn run<T>(self, kernel: impl FnOnce() -> T) -> T;
+
+    /// Hints that `address`, which need not be valid, will soon be read.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, x: f32) -> Self::Floats;
+    fn load(self, from: &[f32]) -> Self::Floats;
+    fn load_f16(self, from: &[u8]) -> Self::Floats;
+    fn load_i8(self, from: &[u8]) -> Self::Floats;
+    fn store(self, x: Self::Floats, to: &mut [f32]);
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// NaN where `b` is.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// NaN where `b` is.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sum_lanes(self, x: Self::Floats) -> f32;
+    fn max_lane(self, x: Self::Floats) -> f32;
+    fn as_words(self, x: Self::Floats) -> Self::Words;
+    fn as_floats(self, x: Self::Words) -> Self::Floats;
+
+    fn splat_word(self, x: u32) -> Self::Words;
+    fn load_words(self, from: &[u8]) -> Self::Words;
+    /// Stores the low byte of each word.
+    fn store_bytes(self, x: Self::Words, to: &mut [u8]);
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, x: Self::Words, bits: usize) -> Self::Words;
+    fn shift_right(self, x: Self::Words, bits: usize) -> Self::Words;
+
+    /// Adds to each word of `sums` the products of its four unsigned `codes`, of `bits` bits, with
+    /// four signed bytes of `x` in `-127..=127`. Sums start at zero and take at most eight calls.
+    fn dot(self, bits: usize, sums: Self::Words, codes: Self::Words, x: Self::Words)
+    -> Self::Words;
+    /// The value of sums that [`Self::dot`] made with the same `bits`.
+    fn dot_total(self, bits: usize, sums: Self::Words) -> Self::Floats;
+}

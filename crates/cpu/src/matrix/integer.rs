@@ -1,0 +1,199 @@
+//! Integer weights, multiplied by 8-bit inputs.
+//!
+//! One block of a tile holds its codes, then a vector of scales and one of offsets, then a vector
+//! of multiples of each for every group. A *step* is the four codes of each row that one dot
+//! product takes. The eight steps of a chunk are cut into *planes* of 8, 4, 2 or 1 bits, so that
+//! they fill exactly as many vectors as a code has bits.
+
+use std::ops::Range;
+
+use volano_program::{BLOCK, EncodedRows};
+
+use super::{CHUNK, Decoder, Sums, TILES, input::Quantized, tiles_at_once};
+use crate::isa::Core;
+
+const STEPS: usize = CHUNK / 4;
+
+/// The parameters are the fields of [`volano_program::IntegerEncoding`].
+#[derive(Clone, Copy)]
+pub(super) struct Integers<
+    const BITS: usize,
+    const GROUP: usize,
+    const OFFSETS: bool,
+    const TWO_LEVEL: bool,
+> {
+    pub zero: u8,
+}
+
+/// Where a chunk keeps one plane of one step.
+struct Field {
+    vector: usize,
+    /// Its lowest bit in each stored byte.
+    stored_at: usize,
+    /// Its lowest bit in each code.
+    code_at: usize,
+    /// Its bits in a word of four codes.
+    mask: u32,
+}
+
+const PLANES: [usize; 4] = [8, 4, 2, 1];
+
+#[inline(always)]
+const fn field(bits: usize, plane: usize, step: usize) -> Option<Field> {
+    if bits & plane == 0 {
+        return None;
+    }
+    let wider_planes = bits & !(2 * plane - 1);
+    Some(Field {
+        vector: wider_planes + step * plane / 8,
+        stored_at: step * plane % 8,
+        code_at: wider_planes,
+        mask: (((1 << plane) - 1) << wider_planes) * 0x0101_0101,
+    })
+}
+
+impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL: bool>
+    Integers<BITS, GROUP, OFFSETS, TWO_LEVEL>
+{
+    /// A group has a scale, and perhaps an offset.
+    const FACTORS: usize = 1 + OFFSETS as usize;
+    const MULTIPLES: usize = if TWO_LEVEL { BLOCK / GROUP } else { 0 };
+    /// Where each section starts, in bytes a row.
+    const FACTORS_AT: usize = Self::COLUMNS * BITS / 8;
+    const MULTIPLES_AT: usize = Self::FACTORS_AT + 2 * Self::FACTORS;
+
+    #[inline(always)]
+    fn codes<C: Core>(c: C, tile: &[u8], chunk: usize, step: usize) -> C::Words {
+        let mut codes = c.splat_word(0);
+        for plane in PLANES {
+            let Some(field) = field(BITS, plane, step) else { continue };
+            let stored = c.load_words(&tile[(chunk * BITS + field.vector) * 4 * C::LANES..]);
+            let moved = match field.stored_at.checked_sub(field.code_at) {
+                Some(down) => c.shift_right(stored, down),
+                None => c.shift_left(stored, field.code_at - field.stored_at),
+            };
+            codes = c.or(codes, c.and(moved, c.splat_word(field.mask)));
+        }
+        codes
+    }
+
+    /// A group's scale (factor 0) or offset (factor 1).
+    #[inline(always)]
+    fn factor<C: Core>(c: C, tile: &[u8], group: usize, factor: usize) -> C::Floats {
+        let of_block = c.load_f16(&tile[(Self::FACTORS_AT + 2 * factor) * C::LANES..]);
+        if !TWO_LEVEL {
+            return of_block;
+        }
+        let multiples = Self::MULTIPLES_AT + group * Self::FACTORS + factor;
+        c.mul(of_block, c.load_i8(&tile[multiples * C::LANES..]))
+    }
+
+    /// Adds one step to the integer `dots`, and moves those to `sums` if it ends a group.
+    #[inline(always)]
+    fn step<C: Core, const TOKENS: usize>(
+        self,
+        c: C,
+        tiles: &[u8],
+        (chunk, step): (usize, usize),
+        x: &[Quantized; TOKENS],
+        dots: &mut [[C::Words; TOKENS]; TILES],
+        sums: &mut Sums<C, TOKENS>,
+    ) {
+        let count = const { tiles_at_once::<C>(TOKENS) };
+        let tile_bytes = Self::BYTES * C::LANES;
+        let mut codes = [c.splat_word(0); TILES];
+        for (tile, codes) in codes[..count].iter_mut().enumerate() {
+            *codes = Self::codes(c, &tiles[tile * tile_bytes..], chunk, step);
+        }
+        for token in 0..TOKENS {
+            let x = c.splat_word(u32::from_le_bytes(x[token].codes.as_chunks().0[step]));
+            for tile in 0..count {
+                dots[tile][token] = c.dot(BITS, dots[tile][token], codes[tile], x);
+            }
+        }
+        if step + 1 < STEPS && !(4 * (step + 1)).is_multiple_of(GROUP) {
+            return;
+        }
+
+        let group = (chunk * CHUNK + 4 * step) / GROUP;
+        let bias = if BITS == 8 { C::BYTE_BIAS } else { 0 };
+        let minus_zero = c.splat(f32::from(bias) - f32::from(self.zero));
+        for tile in 0..count {
+            let bytes = &tiles[tile * tile_bytes..];
+            let scale = Self::factor(c, bytes, group, 0);
+            for (token, x) in x.iter().enumerate() {
+                let sum = &mut sums[tile][token];
+                let dot = c.dot_total(BITS, dots[tile][token]);
+                let x_sum =
+                    c.splat(if GROUP < CHUNK { x.half_sums[2 * step / STEPS] } else { x.sum });
+                *sum = if OFFSETS {
+                    let offset = c.mul_add(scale, minus_zero, Self::factor(c, bytes, group, 1));
+                    c.mul_add(scale, c.mul(dot, c.splat(x.scale)), c.mul_add(offset, x_sum, *sum))
+                } else {
+                    c.mul_add(
+                        scale,
+                        c.mul_add(dot, c.splat(x.scale), c.mul(minus_zero, x_sum)),
+                        *sum,
+                    )
+                };
+                dots[tile][token] = c.splat_word(0);
+            }
+        }
+    }
+}
+
+impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL: bool> Decoder
+    for Integers<BITS, GROUP, OFFSETS, TWO_LEVEL>
+{
+    type Input = Quantized;
+    const COLUMNS: usize = if TWO_LEVEL { BLOCK } else { GROUP };
+    const BYTES: usize = Self::MULTIPLES_AT + Self::MULTIPLES * Self::FACTORS;
+
+    fn pack<C: Core>(rows: &EncodedRows, range: Range<usize>, lane: usize, tile: &mut [u8]) {
+        let mut put = |at: usize, bytes: &[u8]| {
+            tile[at * C::LANES + lane * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+        };
+        let (block, first_group) = (range.start / Self::COLUMNS, range.start / GROUP);
+        for (chunk, codes) in rows.codes[range].as_chunks::<CHUNK>().0.iter().enumerate() {
+            let mut words = [0_u32; BITS];
+            for plane in PLANES {
+                for (step, codes) in codes.as_chunks().0.iter().enumerate() {
+                    let Some(field) = field(BITS, plane, step) else { continue };
+                    let bits = (u32::from_le_bytes(*codes) & field.mask) >> field.code_at;
+                    words[field.vector] |= bits << field.stored_at;
+                }
+            }
+            for (vector, word) in words.into_iter().enumerate() {
+                put(4 * (chunk * BITS + vector), &word.to_le_bytes());
+            }
+        }
+        put(Self::FACTORS_AT, &rows.scales[block].to_le_bytes());
+        if OFFSETS {
+            put(Self::FACTORS_AT + 2, &rows.offsets[block].to_le_bytes());
+        }
+        for group in 0..Self::MULTIPLES {
+            let at = Self::MULTIPLES_AT + group * Self::FACTORS;
+            put(at, &rows.scale_multiples[first_group + group].to_le_bytes());
+            if OFFSETS {
+                put(at + 1, &[rows.offset_multiples[first_group + group]]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate<C: Core, const TOKENS: usize>(
+        self,
+        c: C,
+        tiles: &[u8],
+        chunk: usize,
+        x: &[Quantized; TOKENS],
+        sums: &mut Sums<C, TOKENS>,
+    ) {
+        let mut dots = [[c.splat_word(0); TOKENS]; TILES];
+        // The compiler will not unroll a loop this large, and each step's shifts must be constants.
+        macro_rules! steps {
+            ($($step:literal)*) => { $(self.step(c, tiles, (chunk, $step), x, &mut dots, sums);)* };
+        }
+        steps!(0 1 2 3 4 5 6 7);
+    }
+}
