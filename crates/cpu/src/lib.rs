@@ -16,9 +16,9 @@ mod pool;
 mod project;
 mod sample;
 
-use std::{num::NonZeroUsize, thread};
+use std::{num::NonZeroUsize, process, thread};
 
-use sysinfo::System;
+use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 use volano_program::{
     Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Program, host::HostBackend,
 };
@@ -90,11 +90,15 @@ impl Device for Cpu {
     }
 
     fn free_memory(&self) -> Result<u64, BackendError> {
-        let mut system = System::new();
+        let mut system = System::new().map_err(|error| {
+            BackendError::Device(format!("cannot tell how much memory is free: {error}").into())
+        })?;
         system.refresh_memory();
+        let this = Pid::from_u32(process::id());
+        let _ = system.refresh_processes(ProcessesToUpdate::Some(&[this]), false);
         // A cgroup's own count of free memory leaves out the file cache, which a load may evict.
-        let allowed =
-            system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
+        let group = system.process(this).and_then(Process::cgroup_limits);
+        let allowed = group.map(|group| group.total_memory.saturating_sub(group.rss));
         Ok(system.available_memory().min(allowed.unwrap_or(u64::MAX)))
     }
 
