@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::Value;
 use volano_program::{Sampling, TokenId};
+
+use crate::{CheckpointError, Config, Field};
 
 /// All that is needed to turn messages into tokens and back.
 #[derive(Clone, Debug)]
@@ -16,6 +19,7 @@ pub struct Text {
     /// Every id that any of the model's files says ends a turn, ascending.
     pub end_tokens: Vec<TokenId>,
     /// The settings that the model's makers recommend, and neutral ones where they are silent.
+    /// If they recommend no sampling at all it is greedy, as in transformers.
     pub sampling: Sampling,
 }
 
@@ -77,4 +81,38 @@ pub enum TokenType {
     Unused,
     /// One byte, spelt `<0xAB>`.
     Byte,
+}
+
+/// One token id or a list of them. Some files write -1 for none.
+pub(crate) struct Ids(pub Vec<TokenId>);
+
+impl Field for Ids {
+    fn expected() -> String {
+        "a token id or a list of them".to_owned()
+    }
+
+    fn parse(value: &Value) -> Option<Self> {
+        let ids = i64::parse(value).map(|id| vec![id]).or_else(|| Vec::parse(value))?;
+        Some(Self(ids.into_iter().filter_map(|id| id.try_into().ok()).collect()))
+    }
+}
+
+/// Reads the settings under the keys that a format has for them. Unless it says whether to
+/// `sample`, a temperature or a cut-off implies that.
+pub(crate) fn recommended_sampling(
+    config: &Config,
+    [temperature, top_k, top_p, min_p, repetition_penalty]: [&str; 5],
+    sample: Option<bool>,
+) -> Result<Sampling, CheckpointError> {
+    let implied = [temperature, top_k, top_p, min_p].iter().any(|key| config.raw(key).is_some());
+    let temperature = config.get(temperature)?.unwrap_or(1.0);
+    Ok(Sampling {
+        temperature: if sample.unwrap_or(implied) { temperature } else { 0.0 },
+        // A negative count means no cut-off.
+        top_k: config.get::<i64>(top_k)?.and_then(|k| k.try_into().ok()).unwrap_or(0),
+        top_p: config.get(top_p)?.unwrap_or(1.0),
+        min_p: config.get(min_p)?.unwrap_or(0.0),
+        repetition_penalty: config.get(repetition_penalty)?.unwrap_or(1.0),
+        ..Sampling::default()
+    })
 }

@@ -1,1 +1,55 @@
-//! Volano's model families.
+//! Volano's model families: each turns a config and named weights into a [`Program`].
+
+mod decoder;
+mod families;
+mod modules;
+mod rotary;
+mod settings;
+
+use std::path::PathBuf;
+
+use volano_checkpoint::{Checkpoint, CheckpointError};
+use volano_program::{Program, ProgramError};
+
+use families::FAMILIES;
+
+/// A model that is ready for a device to load.
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// Its forward pass.
+    pub program: Program,
+    /// Its `model_type` in transformers.
+    pub family: &'static str,
+    /// The longest sequence that it was trained for.
+    pub context: usize,
+}
+
+/// A checkpoint is not a model that Volano can run.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum ModelError {
+    #[error("{path} is a {found} model, but Volano runs these families: {known}")]
+    UnknownFamily { path: PathBuf, found: String, known: String },
+    #[error(
+        "{path} has the tensor {tensor}, which its config leaves no place for; check the config"
+    )]
+    UnusedTensor { path: PathBuf, tensor: String },
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    #[error(transparent)]
+    Program(#[from] ProgramError),
+}
+
+/// Checks the config and every tensor's shape and type. It reads norms and biases, and leaves the
+/// matrices for the device to read.
+pub fn build(checkpoint: &Checkpoint) -> Result<Model, ModelError> {
+    let found: String = checkpoint.config().require("model_type")?;
+    let Some(family) = FAMILIES.iter().find(|family| family.name == found) else {
+        let known = FAMILIES.map(|family| family.name).join(", ");
+        return Err(ModelError::UnknownFamily { path: checkpoint.path().to_owned(), found, known });
+    };
+    let config = checkpoint.config().with_defaults(family.defaults);
+    let mut decoder = decoder::Decoder::start(checkpoint, &config)?;
+    (family.layers)(&mut decoder, &config)?;
+    decoder.finish(family.name)
+}

@@ -1,0 +1,71 @@
+//! Which of the files in a folder or a repository are the model.
+
+use crate::{CheckpointError, folder, gguf};
+
+/// The quantizations to take unasked, best first. Each holds only types that Volano reads.
+const PREFERRED: [&str; 9] =
+    ["Q4_K_M", "Q5_K_M", "Q4_K_S", "Q5_K_S", "Q6_K", "Q8_0", "BF16", "F16", "F32"];
+
+pub(crate) enum Choice {
+    Safetensors,
+    /// The name of the file, or of its first part.
+    Gguf(String),
+}
+
+impl Choice {
+    /// `tag` is a quantization such as `Q4_K_M`, or the name of a GGUF file.
+    pub fn among(
+        model: &str,
+        files: &[String],
+        tag: Option<&str>,
+    ) -> Result<Self, CheckpointError> {
+        let has = |wanted: &str| files.iter().any(|name| name == wanted);
+        if tag.is_none() && (has(folder::WEIGHTS) || has(folder::INDEX)) {
+            return Ok(Self::Safetensors);
+        }
+        let mut models: Vec<String> = files
+            .iter()
+            .filter(|name| is_gguf_model(name))
+            .map(|name| gguf::parts(name).swap_remove(0))
+            .collect();
+        models.dedup();
+        let chosen = match (tag, models.as_slice()) {
+            // Shards without their index: opening them says what is missing.
+            (None, []) if files.iter().any(|name| name.ends_with(".safetensors")) => {
+                return Ok(Self::Safetensors);
+            }
+            (None, []) => return Err(CheckpointError::NoWeights { model: model.to_owned() }),
+            (None, [only]) => Some(only),
+            (None, _) => PREFERRED.iter().find_map(|tag| tagged(&models, tag)),
+            (Some(tag), _) => tagged(&models, tag),
+        };
+        chosen.cloned().map(Self::Gguf).ok_or_else(|| CheckpointError::NoChoice {
+            model: model.to_owned(),
+            wanted: tag.unwrap_or("any usual quantization").to_owned(),
+            available: if models.is_empty() { "none".to_owned() } else { models.join(", ") },
+        })
+    }
+}
+
+/// Vision towers and importance matrices are GGUF files too.
+fn is_gguf_model(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.ends_with(".gguf") && !name.contains("mmproj") && !name.ends_with("imatrix.gguf")
+}
+
+/// The file with the shortest name that ends in `tag`, unless two tie. So `Q4_K_M` prefers
+/// `m-Q4_K_M` to `m-UD-Q4_K_M`, and `F16` never means `BF16`.
+fn tagged<'a>(models: &'a [String], tag: &str) -> Option<&'a String> {
+    let tag = gguf::stem(tag).to_lowercase();
+    let length = |name: &String| gguf::stem(name).len();
+    let mut matches: Vec<&String> = models.iter().collect();
+    matches.retain(|name| {
+        let stem = gguf::stem(name).to_lowercase();
+        stem.strip_suffix(&tag).is_some_and(|rest| !rest.ends_with(char::is_alphanumeric))
+    });
+    matches.sort_by_key(|name| length(name));
+    match matches[..] {
+        [best, next, ..] if length(best) == length(next) => None,
+        _ => matches.first().copied(),
+    }
+}

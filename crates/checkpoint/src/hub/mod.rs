@@ -1,0 +1,165 @@
+//! Fetches models from the Hugging Face hub into the cache that its other clients use.
+
+mod cache;
+mod client;
+
+use std::{env, fs, path::PathBuf};
+
+use crate::{CheckpointError, choice::Choice, folder, gguf};
+use cache::{Cache, Revision};
+use client::Client;
+
+/// Where models come from, and where they are kept.
+#[derive(Clone)]
+pub struct Hub {
+    /// The hub's address.
+    pub endpoint: String,
+    /// The folder that holds a `models--org--repo` for each repository.
+    pub cache: PathBuf,
+    /// An access token, for gated and private models.
+    pub token: Option<String>,
+    /// Whether the network is never to be used.
+    pub offline: bool,
+}
+
+/// How far the download of a file has come.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Download {
+    /// Its name in the repository.
+    pub file: String,
+    /// The bytes on disk.
+    pub done: u64,
+    /// Its size.
+    pub total: u64,
+}
+
+/// A model could not be fetched.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum HubError {
+    #[error(
+        "there is no folder {repo}, and the hub shows no model of that name; check the spelling, \
+         and if the model is private, set HF_TOKEN to a token that can read it"
+    )]
+    NotFound { repo: String },
+    #[error(
+        "the hub refuses access to {repo}; if the model is gated, accept its terms at \
+         {endpoint}/{repo}, then set HF_TOKEN or run `hf auth login`"
+    )]
+    Denied { repo: String, endpoint: String },
+    #[error("{model} is not wholly in {cache}, and HF_HUB_OFFLINE forbids a download; unset it")]
+    Offline { model: String, cache: PathBuf },
+    #[error("cannot fetch {url}: {cause}; check the connection and try again, which resumes")]
+    Network { url: String, cause: String },
+}
+
+impl Hub {
+    /// Reads `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_TOKEN_PATH` and
+    /// `HF_HUB_OFFLINE`, with the defaults that the hub's own client gives them.
+    pub fn from_environment() -> Self {
+        let text = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        let path = |name| text(name).map(PathBuf::from);
+        let is_set = |name| {
+            text(name).is_some_and(|v| matches!(&*v.to_lowercase(), "1" | "on" | "yes" | "true"))
+        };
+        let home = path("HF_HOME").unwrap_or_else(|| {
+            let user_cache = env::home_dir().unwrap_or_default().join(".cache");
+            path("XDG_CACHE_HOME").unwrap_or(user_cache).join("huggingface")
+        });
+        let token = text("HF_TOKEN")
+            .or_else(|| {
+                fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok()
+            })
+            .map(|token| token.trim().to_owned())
+            .filter(|token| !token.is_empty() && !is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"));
+        Self {
+            endpoint: text("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned()),
+            cache: path("HF_HUB_CACHE")
+                .or(path("HUGGINGFACE_HUB_CACHE"))
+                .unwrap_or(home.join("hub")),
+            token,
+            offline: is_set("HF_HUB_OFFLINE"),
+        }
+    }
+
+    /// The folder or GGUF file of `org/repo` or `org/repo:TAG`. A model that is wholly in the cache
+    /// is used as it is, without asking the hub for a newer one.
+    pub fn fetch(
+        &self,
+        model: &str,
+        mut progress: impl FnMut(Download),
+    ) -> Result<PathBuf, CheckpointError> {
+        let (repo, tag) = parse_name(model).ok_or(CheckpointError::NotFound(model.into()))?;
+        let cache = Cache::new(&self.cache, repo);
+        let cached = cache.main().and_then(|revision| {
+            let path = gather(&cache, &revision, repo, tag, |name| cache.check(&revision, name));
+            Some((path.ok()?, revision.listed))
+        });
+        match cached {
+            Some((path, listed)) if listed || self.offline => return Ok(path),
+            None if self.offline => {
+                let (model, cache) = (model.to_owned(), self.cache.clone());
+                return Err(HubError::Offline { model, cache }.into());
+            }
+            _ => {}
+        }
+
+        // A snapshot without a listing may lack optional files, so it serves only as a last resort.
+        let client = Client::new(self, repo);
+        let revision = match client.main() {
+            Ok(revision) => revision,
+            Err(error) => return cached.map(|(path, _)| path).ok_or(error.into()),
+        };
+        let path = gather(&cache, &revision, repo, tag, |name| {
+            cache.fill(&revision, name, |partial, size| {
+                client.download(&revision.commit, name, size, partial, &mut progress)
+            })
+        })?;
+        cache.set_main(&revision)?;
+        Ok(path)
+    }
+}
+
+/// Calls `obtain` for each file that the model needs, and returns the path to open.
+fn gather(
+    cache: &Cache,
+    revision: &Revision,
+    repo: &str,
+    tag: Option<&str>,
+    mut obtain: impl FnMut(&str) -> Result<(), CheckpointError>,
+) -> Result<PathBuf, CheckpointError> {
+    let names: Vec<String> = revision.files.keys().cloned().collect();
+    let snapshot = cache.snapshot(revision);
+    if let Choice::Gguf(first) = Choice::among(repo, &names, tag)? {
+        gguf::parts(&first).iter().try_for_each(|part| obtain(part))?;
+        return Ok(snapshot.join(first));
+    }
+    obtain(folder::CONFIG)?;
+    // A config that is refused should not cost a download of the weights.
+    folder::read_config(&snapshot)?;
+    let whole = revision.files.contains_key(folder::WEIGHTS);
+    if !whole {
+        obtain(folder::INDEX)?;
+    }
+    let weights = folder::weight_files(&snapshot, whole)?;
+    let text = names.iter().filter(|name| folder::is_text_file(name));
+    text.chain(&weights).try_for_each(|name| obtain(name))?;
+    Ok(snapshot)
+}
+
+/// Whether this could name a model on the hub.
+pub(crate) fn is_name(model: &str) -> bool {
+    parse_name(model).is_some()
+}
+
+/// The repository and the tag. A name that ends in `.gguf` is taken for a mistyped path.
+fn parse_name(model: &str) -> Option<(&str, Option<&str>)> {
+    let (repo, tag) = model.split_once(':').map_or((model, None), |(repo, tag)| (repo, Some(tag)));
+    let is_word = |word: &str| {
+        word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let (owner, name) = repo.split_once('/')?;
+    let is_file = tag.is_none() && name.ends_with(".gguf");
+    (is_word(owner) && is_word(name) && !is_file && tag != Some("")).then_some((repo, tag))
+}
