@@ -1,1 +1,33 @@
-//! Volano runs open-weight language models.
+//! Volano runs open-weight language models on the CPU or a GPU.
+//!
+//! Load a [`Model`], submit a [`Request`], and read the [`Reply`] whole or as it streams:
+//!
+//! ```no_run
+//! use volano::{Message, Model, Request};
+//!
+//! let model = Model::builder("HuggingFaceTB/SmolLM2-135M-Instruct").load()?;
+//! let request = Request::chat([Message::user("What is the capital of France?")]);
+//! let (text, finish) = model.submit(&request)?.wait()?;
+//! println!("{text} ({} tokens)", finish.generated_tokens);
+//! # Ok::<(), volano::Error>(())
+//! ```
+//!
+//! Requests that are in flight together are batched, and that never changes their answers.
+
+pub mod bench;
+mod builder;
+mod device;
+mod error;
+mod model;
+
+pub use builder::{Builder, Progress};
+pub use device::DeviceChoice;
+pub use error::Error;
+pub use model::{Model, Opened};
+pub use volano_chat::{
+    Codec, Conversation, Event, Finish, FinishReason, Message, Prompt, Reply, Request,
+    RequestError, Role, SamplingOptions, Tokenizer,
+};
+pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat};
+pub use volano_engine::{EngineError, Plan, PlanError};
+pub use volano_program::{LoadProgress, Program, Token, TokenId};

@@ -1,7 +1,11 @@
 //! The same request gets the same tokens and logprobs, to the bit, however it is scheduled.
 
+use volano_cpu::Cpu;
 use volano_engine::Request;
-use volano_program::{Ban, Capacity, Device, Program, Sampling, Token, reference::Reference};
+use volano_program::{
+    Ban, Capacity, Device, Encoding, IntegerEncoding, Program, Sampling, Token,
+    reference::Reference,
+};
 use volano_suite::Decoder;
 
 use crate::rig::{Answer, ROOMY, Rig, request};
@@ -72,4 +76,18 @@ fn check(device: &dyn Device, program: &Program) {
 #[test]
 fn on_the_reference() {
     check(&Reference, &Decoder::default().program());
+}
+
+#[test]
+fn on_the_cpu() {
+    check(&Cpu::new(None), &Decoder::default().program());
+    check(&Cpu::new(None), &quantized());
+}
+
+/// Integer weights take other kernels than floats do, and a window another path through attention.
+fn quantized() -> Program {
+    let encoding = Encoding::Integer(IntegerEncoding::two_level_affine(4));
+    let wide =
+        Decoder { width: 256, heads: 4, kv_heads: 2, feed_forward: 512, ..Decoder::default() };
+    Decoder { encoding, window: Some(80), qk_norms: true, biases: true, ..wide }.program()
 }

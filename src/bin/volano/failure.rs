@@ -1,0 +1,43 @@
+//! What makes the command fail, and the flags that help.
+
+use std::io;
+
+use rustyline::error::ReadlineError;
+use volano::{Error, RequestError};
+use volano_engine::RequestError::PromptTooLong;
+
+use crate::note;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Volano(#[from] Error),
+    #[error("the prompt is empty; give one after the model's name, or pipe one in")]
+    EmptyPrompt,
+    #[error("the piped prompt is longer than the limit of {0} MiB")]
+    InputTooLong(usize),
+    #[error("the piped prompt is not UTF-8 text; convert it first, with iconv for example")]
+    InputNotText,
+    #[error("cannot read standard input: {0}")]
+    Input(io::Error),
+    #[error("cannot write to standard output: {0}")]
+    Output(#[from] io::Error),
+    #[error("cannot use the terminal: {0}")]
+    Terminal(#[from] ReadlineError),
+}
+
+impl Failure {
+    pub fn is_prompt_too_long(&self) -> bool {
+        matches!(self, Self::Volano(Error::Request(RequestError::Engine(PromptTooLong { .. }))))
+    }
+
+    pub fn report(&self) {
+        let hint = match self {
+            _ if self.is_prompt_too_long() => {
+                "; shorten it, or raise --context if the model and the memory allow"
+            }
+            _ => "",
+        };
+        note(format_args!("error: {self}{hint}"));
+    }
+}

@@ -1,0 +1,90 @@
+//! The settings that a model is loaded with.
+
+use std::num::NonZeroUsize;
+
+use volano_checkpoint::{Checkpoint, Download};
+use volano_engine::Limits;
+use volano_program::LoadProgress;
+
+use crate::{DeviceChoice, Error, Model, Opened};
+
+/// How far a model is on its way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Progress {
+    /// One of its files is coming from the hub.
+    Download(Download),
+    /// It is going onto the device.
+    Load(LoadProgress),
+}
+
+pub(crate) type Listener = Box<dyn Fn(Progress) + Send + Sync>;
+
+/// Chooses how a [`Model`] is loaded. A setting that is left out, or given as `None`, follows from
+/// the model and the device. One that is given is honoured, or loading fails.
+#[must_use]
+pub struct Builder {
+    model: String,
+    device: DeviceChoice,
+    threads: Option<NonZeroUsize>,
+    limits: Limits,
+    progress: Listener,
+}
+
+impl Builder {
+    pub(crate) fn new(model: String) -> Self {
+        let (device, limits) = Default::default();
+        Self { model, device, threads: None, limits, progress: Box::new(drop) }
+    }
+
+    /// Where the model runs.
+    pub fn device(mut self, device: DeviceChoice) -> Self {
+        self.device = device;
+        self
+    }
+
+    /// The threads that compute, if the device is the CPU.
+    pub fn threads(mut self, threads: impl Into<Option<NonZeroUsize>>) -> Self {
+        self.threads = threads.into();
+        self
+    }
+
+    /// The most tokens in a prompt and its reply together.
+    pub fn context(mut self, tokens: impl Into<Option<usize>>) -> Self {
+        self.limits.context = tokens.into();
+        self
+    }
+
+    /// The tokens in the cache that all requests share.
+    pub fn cache_tokens(mut self, tokens: impl Into<Option<usize>>) -> Self {
+        self.limits.cache_tokens = tokens.into();
+        self
+    }
+
+    /// The bytes of the device's memory that weights, scratch and cache may take together.
+    pub fn memory(mut self, bytes: impl Into<Option<u64>>) -> Self {
+        self.limits.memory = bytes.into();
+        self
+    }
+
+    /// Hears of downloading and loading. It may be called from any thread.
+    pub fn progress(mut self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.progress = Box::new(listener);
+        self
+    }
+
+    /// Fetches the model if need be, and loads it.
+    pub fn load(self) -> Result<Model, Error> {
+        self.open()?.load()
+    }
+
+    /// Picks the device, and fetches and checks the model's files, but loads no weights.
+    pub fn open(self) -> Result<Opened, Error> {
+        let Self { model, device, threads, limits, progress } = self;
+        // First, so that nobody waits for a download to learn that the GPU is unusable.
+        let device = device.open(threads)?;
+        let checkpoint = Checkpoint::open(&model, |file| progress(Progress::Download(file)))?;
+        let model = volano_models::build(&checkpoint)?;
+        Ok(Opened { device, checkpoint, model, limits, progress })
+    }
+}

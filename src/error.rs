@@ -1,0 +1,52 @@
+//! Everything that can go wrong, by the stage at which it does.
+
+use std::io;
+
+use volano_chat::{RequestError, TokenizerError};
+use volano_checkpoint::CheckpointError;
+use volano_engine::{EngineError, PlanError};
+use volano_models::ModelError;
+use volano_program::BackendError;
+
+/// Why a model could not be loaded, or a request answered. Each message is complete by itself.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A device's name did not parse.
+    #[error("there is no device called {0:?}; choose auto or cpu")]
+    UnknownDevice(String),
+    /// The model's files are missing or damaged, or could not be downloaded.
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    /// The files do not make a model that Volano can run.
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    /// The model's tokenizer cannot be used.
+    #[error(transparent)]
+    Tokenizer(#[from] TokenizerError),
+    /// The model or the settings do not fit in memory.
+    #[error(transparent)]
+    Plan(#[from] PlanError),
+    /// The device could not load the model.
+    #[error(transparent)]
+    Load(#[from] BackendError),
+    /// The system refused a thread.
+    #[error("cannot start a thread: {0}")]
+    Thread(io::Error),
+    /// A request was refused before any work was done on it.
+    #[error(transparent)]
+    Request(#[from] RequestError),
+    /// A request failed on the way.
+    #[error(transparent)]
+    Engine(#[from] EngineError),
+    /// A benchmark's sequences cannot all run at once.
+    #[error("the benchmark needs a {what} of {needed}, but the settings allow {planned}")]
+    Workload {
+        /// The size that is short.
+        what: &'static str,
+        /// What the benchmark needs.
+        needed: usize,
+        /// What the plan has.
+        planned: usize,
+    },
+}

@@ -1,0 +1,109 @@
+//! A model, before and after its weights are loaded.
+
+use std::{panic::resume_unwind, thread};
+
+use volano_chat::{Chat, Codec, Reply, Request};
+use volano_checkpoint::Checkpoint;
+use volano_engine::{Engine, Limits, Plan, Scheduler};
+use volano_program::{Device, Program};
+
+use crate::builder::Listener;
+use crate::{Builder, Error, Progress};
+
+/// A running model. Clones share it, and it is unloaded with its last clone or [`Reply`].
+#[derive(Clone)]
+pub struct Model {
+    chat: Chat,
+    device: String,
+    plan: Plan,
+}
+
+impl Model {
+    /// Starts from a hub name (`org/repo`, or `org/repo:Q4_K_M` for a GGUF), a folder or a GGUF file.
+    pub fn builder(model: impl Into<String>) -> Builder {
+        Builder::new(model.into())
+    }
+
+    /// Queues a request, and returns without waiting for the model.
+    pub fn submit(&self, request: &Request) -> Result<Reply, Error> {
+        Ok(self.chat.submit(request)?)
+    }
+
+    /// Its tokenizer, chat template and sampling defaults.
+    pub fn codec(&self) -> &Codec {
+        self.chat.codec()
+    }
+
+    /// The name of the device that it runs on.
+    pub fn device(&self) -> &str {
+        &self.device
+    }
+
+    /// How it uses that device's memory.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+}
+
+/// A model whose files are checked and whose device is chosen, with no weights loaded.
+pub struct Opened {
+    pub(crate) device: Box<dyn Device>,
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) model: volano_models::Model,
+    pub(crate) limits: Limits,
+    pub(crate) progress: Listener,
+}
+
+impl Opened {
+    /// The name of the device that it will run on.
+    pub fn device(&self) -> String {
+        self.device.name()
+    }
+
+    /// Its files.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    /// Its family, such as `llama`.
+    pub fn family(&self) -> &'static str {
+        self.model.family
+    }
+
+    /// The longest sequence that it was trained for.
+    pub fn longest_context(&self) -> usize {
+        self.model.context
+    }
+
+    /// Its forward pass.
+    pub fn program(&self) -> &Program {
+        &self.model.program
+    }
+
+    /// How it would use the memory that the device has free now.
+    pub fn plan(&self) -> Result<Plan, Error> {
+        self.plan_with(&self.limits)
+    }
+
+    /// Loads the weights and the tokenizer side by side, and starts the engine.
+    pub fn load(&self) -> Result<Model, Error> {
+        let plan = self.plan()?;
+        let text = self.checkpoint.text()?;
+        thread::scope(|scope| {
+            let codec = thread::Builder::new().spawn_scoped(scope, move || Codec::new(&text));
+            let codec = codec.map_err(Error::Thread)?;
+            let engine = Engine::spawn(self.schedule(&plan)?).map_err(Error::Thread)?;
+            let codec = codec.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            Ok(Model { chat: Chat::new(codec, engine), device: self.device(), plan })
+        })
+    }
+
+    pub(crate) fn plan_with(&self, limits: &Limits) -> Result<Plan, Error> {
+        Ok(Plan::new(&*self.device, self.program(), self.model.context, limits)?)
+    }
+
+    pub(crate) fn schedule(&self, plan: &Plan) -> Result<Scheduler, Error> {
+        let progress = |stage| (self.progress)(Progress::Load(stage));
+        Ok(Scheduler::load(&*self.device, self.program(), &plan.capacity, &progress)?)
+    }
+}
