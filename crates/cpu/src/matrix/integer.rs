@@ -26,6 +26,7 @@ pub(super) struct Integers<
 }
 
 /// Where a chunk keeps one plane of one step.
+#[derive(Clone, Copy)]
 struct Field {
     vector: usize,
     /// Its lowest bit in each stored byte.
@@ -36,25 +37,34 @@ struct Field {
     mask: u32,
 }
 
-const PLANES: [usize; 4] = [8, 4, 2, 1];
+/// Plane `n` has `1 << n` bits.
+const PLANES: usize = 4;
 
-#[inline(always)]
-const fn field(bits: usize, plane: usize, step: usize) -> Option<Field> {
-    if bits & plane == 0 {
-        return None;
+/// By step and plane. A plane that `bits` has no use for is all zeros.
+const fn fields(bits: usize) -> [[Field; PLANES]; STEPS] {
+    let mut fields = [[Field { vector: 0, stored_at: 0, code_at: 0, mask: 0 }; PLANES]; STEPS];
+    let mut index = 0;
+    while index < STEPS * PLANES {
+        let (step, plane) = (index / PLANES, index % PLANES);
+        let width = 1 << plane;
+        if bits & width != 0 {
+            let wider_planes = bits & !(2 * width - 1);
+            fields[step][plane] = Field {
+                vector: wider_planes + step * width / 8,
+                stored_at: step * width % 8,
+                code_at: wider_planes,
+                mask: (((1 << width) - 1) << wider_planes) * 0x0101_0101,
+            };
+        }
+        index += 1;
     }
-    let wider_planes = bits & !(2 * plane - 1);
-    Some(Field {
-        vector: wider_planes + step * plane / 8,
-        stored_at: step * plane % 8,
-        code_at: wider_planes,
-        mask: (((1 << plane) - 1) << wider_planes) * 0x0101_0101,
-    })
+    fields
 }
 
 impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL: bool>
     Integers<BITS, GROUP, OFFSETS, TWO_LEVEL>
 {
+    const FIELDS: &[[Field; PLANES]; STEPS] = &fields(BITS);
     /// A group has a scale, and perhaps an offset.
     const FACTORS: usize = 1 + OFFSETS as usize;
     const MULTIPLES: usize = if TWO_LEVEL { BLOCK / GROUP } else { 0 };
@@ -65,13 +75,10 @@ impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL
     #[inline(always)]
     fn codes<C: Core>(c: C, tile: &[u8], chunk: usize, step: usize) -> C::Words {
         let mut codes = c.splat_word(0);
-        for plane in PLANES {
-            let Some(field) = field(BITS, plane, step) else { continue };
+        for field in &Self::FIELDS[step] {
             let stored = c.load_words(&tile[(chunk * BITS + field.vector) * 4 * C::LANES..]);
-            let moved = match field.stored_at.checked_sub(field.code_at) {
-                Some(down) => c.shift_right(stored, down),
-                None => c.shift_left(stored, field.code_at - field.stored_at),
-            };
+            let moved = c.shift_right(stored, field.stored_at.saturating_sub(field.code_at));
+            let moved = c.shift_left(moved, field.code_at.saturating_sub(field.stored_at));
             codes = c.or(codes, c.and(moved, c.splat_word(field.mask)));
         }
         codes
@@ -156,9 +163,8 @@ impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL
         let (block, first_group) = (range.start / Self::COLUMNS, range.start / GROUP);
         for (chunk, codes) in rows.codes[range].as_chunks::<CHUNK>().0.iter().enumerate() {
             let mut words = [0_u32; BITS];
-            for plane in PLANES {
-                for (step, codes) in codes.as_chunks().0.iter().enumerate() {
-                    let Some(field) = field(BITS, plane, step) else { continue };
+            for (codes, fields) in codes.as_chunks().0.iter().zip(Self::FIELDS) {
+                for field in fields {
                     let bits = (u32::from_le_bytes(*codes) & field.mask) >> field.code_at;
                     words[field.vector] |= bits << field.stored_at;
                 }

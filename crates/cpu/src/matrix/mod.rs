@@ -165,7 +165,7 @@ fn multiply<C: Core, D: Decoder, const TOKENS: usize>(
                     let block = &block[first * tile_bytes..][..tiles * tile_bytes];
                     let ahead =
                         block.as_ptr().wrapping_add(READ_AHEAD.next_multiple_of(block_bytes));
-                    for (chunk, x) in x.iter().enumerate() {
+                    for (chunk, x) in (0..chunks).zip(x) {
                         for line in 0..chunk_bytes.div_ceil(64) {
                             c.prefetch(ahead.wrapping_add(chunk * chunk_bytes + line * 64));
                         }
