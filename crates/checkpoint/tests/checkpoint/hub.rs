@@ -1,0 +1,135 @@
+use std::{fs, path::PathBuf};
+
+use volano_checkpoint::{Checkpoint, CheckpointError};
+
+use crate::mock_hub::{MockHub, TOKEN};
+use crate::{assert_says, folder::safetensors};
+
+fn sharded() -> MockHub {
+    MockHub::new(&[
+        ("config.json", b"{}"),
+        ("model.safetensors.index.json", br#"{"weight_map": {"w": "a 1.safetensors"}}"#),
+        ("a 1.safetensors", &safetensors("F32", &[4], 16)),
+        ("tokenizer.json", b"{}"),
+        ("consolidated.safetensors", b"spare"),
+        ("onnx/model.onnx", b"spare"),
+        ("model-Q8_0.gguf", b"spare"),
+    ])
+}
+
+fn ggufs(names: &[&str]) -> MockHub {
+    MockHub::new(&Vec::from_iter(names.iter().map(|&name| (name, &b"0123456789"[..]))))
+}
+
+fn fetch(mock: &MockHub, model: &str) -> Result<PathBuf, CheckpointError> {
+    mock.hub.fetch(model, |_| {})
+}
+
+#[test]
+fn only_what_is_needed_is_fetched_and_only_once() {
+    let mock = sharded();
+    let mut reports = Vec::new();
+    let path = mock.hub.fetch("org/repo", |report| reports.push(report)).unwrap();
+    assert_eq!(path, mock.hub.cache.join("models--org--repo/snapshots/c0ffee"));
+    assert_eq!(Checkpoint::open_path(&path).unwrap().vector("w", 4).unwrap()[3], 4.0);
+    let needed =
+        ["config.json", "model.safetensors.index.json", "tokenizer.json", "a 1.safetensors"];
+    assert_eq!(mock.downloads(), needed.map(|name| format!("{name}@0")));
+    reports.retain(|report| report.done == report.total);
+    assert_eq!(Vec::from_iter(reports.into_iter().map(|report| report.file)), needed);
+
+    assert_eq!(fetch(&mock, "org/repo").unwrap(), path);
+    assert_eq!(mock.state().requests, []);
+}
+
+#[test]
+fn offline_means_no_request() {
+    let mut mock = sharded();
+    mock.hub.offline = true;
+    assert_says(fetch(&mock, "org/repo"), &["org/repo", "HF_HUB_OFFLINE"]);
+    assert_eq!(mock.state().requests, []);
+}
+
+#[test]
+fn a_cache_without_a_listing_serves_when_the_hub_cannot() {
+    let mut mock = sharded();
+    let path = fetch(&mock, "org/repo").unwrap();
+    fs::remove_dir_all(mock.hub.cache.join("models--org--repo/trees")).unwrap();
+    mock.state().failing = Some("/");
+    assert_eq!(fetch(&mock, "org/repo").unwrap(), path);
+    mock.hub.offline = true;
+    assert_eq!(fetch(&mock, "org/repo").unwrap(), path);
+}
+
+#[test]
+fn a_tag_chooses_its_file_and_no_tag_a_usual_one() {
+    let mock = ggufs(&[
+        "m-BF16.gguf",
+        "m.f16.gguf",
+        "m-Q4_K_M.gguf",
+        "m-UD-Q4_K_M.gguf",
+        "mmproj-F16.gguf",
+        "Q8_0/m-Q8_0-00001-of-00002.gguf",
+        "Q8_0/m-Q8_0-00002-of-00002.gguf",
+    ]);
+    let chosen = |model: &str, expected: &[&str]| {
+        let path = fetch(&mock, model).unwrap();
+        assert!(path.ends_with(expected[0]) && path.is_file());
+        assert_eq!(
+            mock.downloads(),
+            Vec::from_iter(expected.iter().map(|name| format!("{name}@0")))
+        );
+    };
+    chosen("org/repo:F16", &["m.f16.gguf"]);
+    chosen(
+        "org/repo:q8_0",
+        &["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"],
+    );
+    chosen("org/repo", &["m-Q4_K_M.gguf"]);
+    chosen("org/repo:m-UD-Q4_K_M.gguf", &["m-UD-Q4_K_M.gguf"]);
+    assert_says(fetch(&mock, "org/repo:Q6_K"), &["Q6_K", "m-BF16.gguf"]);
+    assert_says(fetch(&ggufs(&["a-Q8_0.gguf", "b-Q8_0.gguf"]), "org/repo"), &["a-Q8_0", "b-Q8_0"]);
+}
+
+#[test]
+fn a_cut_download_never_looks_whole_and_resumes() {
+    for ignores_ranges in [false, true] {
+        let mut mock = ggufs(&["m.gguf"]);
+        mock.state().ignores_ranges = ignores_ranges;
+        mock.state().cut_at = Some(6);
+        assert_says(fetch(&mock, "org/repo"), &["m.gguf", "try again"]);
+        mock.hub.offline = true;
+        assert_says(fetch(&mock, "org/repo"), &["not wholly"]);
+
+        mock.hub.offline = false;
+        mock.state().cut_at = None;
+        mock.downloads();
+        assert_eq!(fs::read(fetch(&mock, "org/repo").unwrap()).unwrap(), b"0123456789");
+        assert_eq!(mock.downloads(), [if ignores_ranges { "m.gguf@0" } else { "m.gguf@6" }]);
+    }
+}
+
+#[test]
+fn an_error_page_is_not_kept_and_a_shortened_blob_is_fetched_again() {
+    let mock = MockHub::new(&[("m.gguf", b"GGUF")]);
+    mock.state().failing = Some("resolve");
+    assert_says(fetch(&mock, "org/repo"), &["503"]);
+    mock.state().failing = None;
+    fs::write(fetch(&mock, "org/repo").unwrap(), "GG").unwrap();
+    assert_eq!(fs::read(fetch(&mock, "org/repo").unwrap()).unwrap(), b"GGUF");
+}
+
+#[test]
+fn gated_and_misspelt_models_say_what_to_do() {
+    let mut mock = sharded();
+    assert_says(fetch(&mock, "org/rpeo"), &["org/rpeo", "spelling"]);
+    mock.state().gated = true;
+    assert_says(fetch(&mock, "org/repo"), &["accept its terms", "HF_TOKEN"]);
+    mock.hub.token = Some(TOKEN.to_owned());
+    assert!(fetch(&mock, "org/repo").unwrap().join("config.json").is_file());
+}
+
+#[test]
+fn a_listing_cannot_name_a_file_outside_the_cache() {
+    assert_says(fetch(&ggufs(&["../m.gguf"]), "org/repo"), &["../m.gguf"]);
+}

@@ -1,0 +1,6 @@
+//! Whole models against transformers, on the fixtures of `scripts/make_fixtures.py`.
+
+mod bad_input;
+mod fixture;
+mod formats;
+mod transformers;

@@ -1,0 +1,200 @@
+//! Every device's prefill and decode logprobs against those of transformers in f32.
+
+use std::{fs, ops::Range};
+
+use safetensors::SafeTensors;
+use volano_checkpoint::Checkpoint;
+use volano_program::reference::{Reference, log_sum_exp};
+use volano_program::{
+    Backend, Capacity, Device, Given, Input, Kind, Output, PAGE_TOKENS, PageId, Program, Row,
+    Sequence, SlotId, Step, TokenId,
+};
+
+use crate::fixture::{Variant, fixture, open, read_json};
+
+/// Where the decode run's prompt ends: before the first page does.
+const PROMPT_TOKENS: usize = 50;
+
+/// The mean error that a run may have, in nats.
+#[derive(Clone, Copy)]
+enum Limit {
+    /// For the same arithmetic in another order.
+    Exact,
+    /// One and a half times that of transformers' own run in bf16.
+    Rounded,
+    /// For quantized weights, whose activations may be quantized too.
+    Quantized,
+}
+
+/// A text, and transformers' likeliest tokens after each of its positions.
+struct Expected {
+    tokens: Vec<TokenId>,
+    ids: Vec<TokenId>,
+    logprobs: Vec<f32>,
+    bf16_error: f32,
+}
+
+impl Expected {
+    fn read(name: &str) -> Self {
+        let bytes = fs::read(fixture(&format!("{name}.safetensors"))).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let words = |name| file.tensor(name).unwrap().data().as_chunks::<4>().0.iter().copied();
+        Self {
+            tokens: words("tokens").map(u32::from_le_bytes).collect(),
+            ids: words("ids").map(u32::from_le_bytes).collect(),
+            logprobs: words("logprobs").map(f32::from_le_bytes).collect(),
+            bf16_error: words("bf16_error").map(f32::from_le_bytes).sum(),
+        }
+    }
+
+    fn positions(&self) -> usize {
+        self.tokens.len() - 1
+    }
+
+    /// Runs `positions` as one step, and returns the error of each logprob that transformers kept.
+    fn errors(&self, backend: &mut dyn Backend, kind: Kind, positions: Range<usize>) -> Vec<f32> {
+        let given = Given {
+            kind,
+            position: positions.start as u32,
+            tokens: self.tokens[positions.clone()].to_vec(),
+            embeddings: Vec::new(),
+            output: Output::Score(self.tokens[1..][positions.clone()].to_vec()),
+        };
+        let pages = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
+        let row = Row { slot: SlotId(0), pages, input: Input::Given(given) };
+        backend.forward(&Step { rows: vec![row] }).unwrap();
+        let logits = backend.logits().unwrap();
+        backend.sample(&[]).unwrap();
+        let scored = backend.receive().unwrap().remove(0).unwrap();
+        assert_eq!(scored.len(), positions.len());
+
+        let (vocabulary, kept) = (logits.len() / scored.len(), self.ids.len() / self.positions());
+        let mut errors = Vec::new();
+        for ((position, logits), token) in positions.zip(logits.chunks(vocabulary)).zip(scored) {
+            let total = log_sum_exp(logits).expect("the logits should be finite");
+            let logprob = |id: TokenId| logits[id as usize] - total;
+            assert!((token.logprob - logprob(self.tokens[position + 1])).abs() < 1e-3);
+            let wanted = self.ids.iter().zip(&self.logprobs).skip(position * kept).take(kept);
+            errors.extend(wanted.map(|(&id, expected)| (logprob(id) - expected).abs()));
+        }
+        errors
+    }
+}
+
+/// `name` is that of the expected values.
+fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
+    let expected = Expected::read(name);
+    let capacity = Capacity {
+        slots: 1,
+        pages: 4,
+        context: 256,
+        prompt_tokens: 256,
+        outputs: 256,
+        queued_steps: 1,
+    };
+    let backend = &mut *device.load(program, &capacity, &|_| {}).unwrap();
+    let sequence = Sequence { budget: u32::MAX, ..Sequence::default() };
+
+    // Decode goes first, so that it cannot lean on what the prefill leaves in the cache.
+    backend.admit(SlotId(0), &sequence).unwrap();
+    expected.errors(backend, Kind::Prompt, 0..PROMPT_TOKENS);
+    let decode: Vec<f32> = (PROMPT_TOKENS..expected.positions())
+        .flat_map(|position| expected.errors(backend, Kind::Generated, position..position + 1))
+        .collect();
+    backend.admit(SlotId(0), &sequence).unwrap();
+    let prefill = expected.errors(backend, Kind::Prompt, 0..expected.positions());
+
+    let limit = match limit {
+        Limit::Exact => 1e-4,
+        Limit::Rounded => 1.5 * expected.bf16_error,
+        Limit::Quantized => 0.1,
+    };
+    let [prefill, decode] =
+        [prefill, decode].map(|errors| errors.iter().sum::<f32>() / errors.len() as f32);
+    let report = format!("{name}: prefill errs by {prefill:.2e}, decode by {decode:.2e}");
+    println!("{}, {report}", device.name());
+    assert!(prefill <= limit && decode <= limit, "{report}; the limit is {limit:.2e}");
+}
+
+/// Every case of a family, in both spellings of its config.
+fn family(device: &dyn Device, family: &str, limit: Limit) {
+    let files = fs::read_dir(fixture(family).join("cases")).unwrap();
+    let names = files.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let cases: Vec<_> =
+        names.filter_map(|name| name.strip_suffix(".json").map(str::to_owned)).collect();
+    assert!(!cases.is_empty());
+    for case in cases {
+        let name = format!("{family}/cases/{case}");
+        for spelling in ["new", "old"] {
+            let variant = Variant::new(family, &read_json(&format!("{name}.json"))[spelling]);
+            compare(device, &variant.build().unwrap().program, &name, limit);
+        }
+    }
+}
+
+fn gguf(device: &dyn Device, limit: Limit, quantized_limit: Limit) {
+    for (file, name, limit) in [
+        ("llama-llama3-00001-of-00002", "llama/cases/llama3", limit),
+        ("qwen3-yarn", "qwen3/cases/yarn", limit),
+        ("llama-quantized", "gguf/llama-quantized", quantized_limit),
+    ] {
+        compare(device, &open(&format!("gguf/{file}.gguf")).program, name, limit);
+    }
+}
+
+fn real_model(device: &dyn Device) {
+    let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| {}).unwrap();
+    compare(device, &volano_models::build(&checkpoint).unwrap().program, "smollm2", Limit::Rounded);
+}
+
+macro_rules! on_device {
+    ($(#[$attribute:meta])* $device:expr, $limit:ident, $quantized_limit:ident) => {
+        use super::*;
+
+        #[test]
+        $(#[$attribute])*
+        fn llama() {
+            family(&$device, "llama", Limit::$limit);
+        }
+
+        #[test]
+        $(#[$attribute])*
+        fn mistral() {
+            family(&$device, "mistral", Limit::$limit);
+        }
+
+        #[test]
+        $(#[$attribute])*
+        fn qwen2() {
+            family(&$device, "qwen2", Limit::$limit);
+        }
+
+        #[test]
+        $(#[$attribute])*
+        fn qwen3() {
+            family(&$device, "qwen3", Limit::$limit);
+        }
+
+        #[test]
+        $(#[$attribute])*
+        fn gguf_files() {
+            gguf(&$device, Limit::$limit, Limit::$quantized_limit);
+        }
+    };
+}
+
+mod reference {
+    on_device!(Reference, Exact, Exact);
+}
+
+mod cpu {
+    use volano_cpu::Cpu;
+
+    on_device!(Cpu::new(None), Rounded, Quantized);
+
+    #[test]
+    #[ignore = "needs a download"]
+    fn smollm2() {
+        real_model(&Cpu::new(None));
+    }
+}
