@@ -1,1 +1,28 @@
-//! Volano's CUDA back end.
+//! Volano's CUDA back end, for compute capability 8.0 and later.
+//!
+//! A program is first lowered to a plan, which needs no GPU: the kernels to compile, the memory to
+//! allocate, and the launches for a pass of any size. The kernels are in `kernels/`.
+
+mod backend;
+mod chip;
+mod compiler;
+mod device;
+#[expect(unsafe_code, reason = "it owns the driver's objects")]
+mod driver;
+mod error;
+mod launch;
+mod loaded;
+#[expect(unsafe_code, reason = "it owns NVRTC's objects")]
+mod nvrtc;
+mod ops;
+mod plan;
+mod records;
+mod resources;
+mod sampler;
+mod staging;
+mod tiles;
+mod values;
+
+pub use chip::Chip;
+pub use device::{Cuda, compile};
+pub use error::CudaError;

@@ -1,6 +1,6 @@
 //! All that the engine knows of hardware.
 
-use std::error::Error;
+use std::{error::Error, time::Duration};
 
 use crate::{
     Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError, WeightError,
@@ -92,6 +92,21 @@ pub trait Backend: Send {
     /// Waits for the last forward pass, and returns the logits of each of its outputs in turn.
     /// Those of a row that did nothing are arbitrary.
     fn logits(&mut self) -> Result<Vec<f32>, BackendError>;
+
+    /// Runs the last step's work again, to time each kind of op in it. This spoils the state of
+    /// that step's sequences. A back end without timers returns nothing.
+    fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {
+        Ok(Vec::new())
+    }
+}
+
+/// What the ops of one description took in a step.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    /// How the ops display, or a name for work that is not an op.
+    pub name: String,
+    /// All of them together.
+    pub time: Duration,
 }
 
 /// A back end could not do as asked.

@@ -13,7 +13,7 @@ pub mod reference;
 mod sequence;
 mod step;
 
-pub use backend::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress};
+pub use backend::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Timing};
 pub use matrix::{
     BLOCK, EncodedRows, Encoding, FloatType, IntegerEncoding, Matrix, WeightError, WeightSource,
 };

@@ -28,6 +28,8 @@ pub struct Decoder {
     pub vocabulary: usize,
     /// That of every matrix.
     pub encoding: Encoding,
+    /// If set, that of the up matrices instead, which then differ from their gates.
+    pub up_encoding: Option<Encoding>,
     /// How many positions a token sees. `None` is all of them.
     pub window: Option<usize>,
     /// Whether query and key heads are normalized.
@@ -51,6 +53,7 @@ impl Default for Decoder {
             feed_forward: 96,
             vocabulary: 256,
             encoding: F32,
+            up_encoding: None,
             window: None,
             qk_norms: false,
             biases: false,
@@ -108,7 +111,8 @@ impl Decoder {
                 window: self.window,
             }));
             builder.push(added(mixed, seeded.linear(width, qkv_rows[0], encoding, false)));
-            let [gate, up] = [(); 2].map(|()| seeded.linear(feed_forward, width, encoding, false));
+            let [gate, up] = [encoding, self.up_encoding.unwrap_or(encoding)]
+                .map(|encoding| seeded.linear(feed_forward, width, encoding, false));
             let gated = Weights::Gated { gate, up, activation: Activation::Silu };
             builder.push(normed(residual, seeded.norm(width), gated, hidden));
             builder.push(added(hidden, seeded.linear(width, feed_forward, encoding, false)));

@@ -1,0 +1,90 @@
+// What both attention kernels share: a running softmax, and the dealing out of uneven work.
+#pragma once
+#include "copy.cuh"
+#include "heads.cuh"
+
+// One warp's attention for 16 queries, over tiles of KEYS cached positions. Scores are in bits.
+// A lane's `half` is 0 for its upper row and 1 for its lower one.
+template <class Unit, u32 KEYS> struct RunningSoftmax {
+  Fragment queries[PADDED_WIDTH / 16];
+  // The positions that each row sees, both included.
+  u32 first[2], last[2];
+  float mixed[PANELS][8][4] = {};
+  float largest[2] = {-INFINITY, -INFINITY}, partial_total[2] = {};
+
+  // Takes in the tile at shared address `tile`, which starts at `position`. A tile that a row
+  // does not see leaves its bits as they are.
+  INLINE void absorb(u32 tile, u32 position) {
+    float scores[KEYS / 8][4] = {};
+    Unit::begin();
+    UNROLL for (u32 step = 0; step < PADDED_WIDTH / 16; step++)
+      Unit::multiply(scores, queries[step], tile + step / 4 * PANEL_GROUP_BYTES, KEY_GROUP_BYTES, step % 4 * 16);
+    Unit::finish(scores);
+
+    if (position < max(first[0], first[1]) || position + KEYS - 1 > min(last[0], last[1])) mask(scores, position);
+    Fragment shares[KEYS / 16];
+    UNROLL for (u32 half = 0; half < 2; half++) exponentiate(scores, half, shares);
+
+    Unit::begin();
+    UNROLL for (u32 step = 0; step < KEYS / 16; step++)
+      UNROLL for (u32 panel = 0; panel < PANELS; panel++)
+        Unit::multiply_transposed(mixed[panel], shares[step], tile + 2 * step * KEY_GROUP_BYTES + VALUES_OFFSET + panel * PANEL_GROUP_BYTES, KEY_GROUP_BYTES);
+    Unit::finish(mixed);
+  }
+
+  // Called by the whole warp.
+  INLINE float total(u32 half) const { return warp_reduce<4>(partial_total[half], Sum{}); }
+
+  // Calls `use(element, x, y)` for this lane's pairs of neighbouring elements of a row.
+  template <class Use> INLINE void for_each_pair(u32 half, Use use) const {
+    UNROLL for (u32 group = 0; group < 8 * PANELS; group++) {
+      const float* pair = mixed[group / 8][group % 8] + 2 * half;
+      const u32 element = 8 * group + lane_index() % 4 * 2;
+      if (element < HEAD_WIDTH) use(element, pair[0], pair[1]);
+    }
+  }
+
+ private:
+  INLINE void mask(float (&scores)[KEYS / 8][4], u32 position) const {
+    UNROLL for (u32 group = 0; group < KEYS / 8; group++)
+      UNROLL for (u32 i = 0; i < 4; i++) {
+        const u32 key = position + 8 * group + lane_index() % 4 * 2 + i % 2;
+        if (key < first[i / 2] || key > last[i / 2]) scores[group][i] = -INFINITY;
+      }
+  }
+
+  INLINE void exponentiate(const float (&scores)[KEYS / 8][4], u32 half, Fragment (&shares)[KEYS / 16]) {
+    float peak = largest[half];
+    UNROLL for (const auto& group : scores) peak = fmaxf(peak, fmaxf(group[2 * half], group[2 * half + 1]));
+    peak = warp_reduce<4>(peak, Max{});
+    const float base = peak == -INFINITY ? 0.f : peak, shrink = fast_exp2(largest[half] - base);
+    largest[half] = peak;
+    partial_total[half] *= shrink;
+    UNROLL for (u32 group = 0; group < KEYS / 8; group++) {
+      const float a = fast_exp2(scores[group][2 * half] - base), b = fast_exp2(scores[group][2 * half + 1] - base);
+      partial_total[half] += a + b;
+      shares[group / 2][group % 2 * 2 + half] = pack_halves(a, b);
+    }
+    UNROLL for (auto& panel : mixed)
+      UNROLL for (auto& group : panel) group[2 * half] *= shrink, group[2 * half + 1] *= shrink;
+  }
+};
+
+// Piece `index` of the `count` that belong to `owner`.
+struct Piece {
+  u32 owner, index, count;
+};
+
+// Numbers the pieces of `owners` in turn, where `count(owner)` says how many each has, and finds
+// the one at `index`. Past the end, the owner is NONE. Called by a whole warp.
+template <class Count> INLINE Piece find_piece(u32 index, u32 owners, Count count) {
+  for (u32 first = 0; first < owners; first += 32) {
+    const u32 own = first + lane_index() < owners ? count(first + lane_index()) : 0, end = warp_prefix_sum(own);
+    if (const u32 beyond = __ballot_sync(ALL_LANES, end > index)) {
+      const u32 lane = __ffs(beyond) - 1;
+      return {first + lane, index - __shfl_sync(ALL_LANES, end - own, lane), __shfl_sync(ALL_LANES, own, lane)};
+    }
+    index -= __shfl_sync(ALL_LANES, end, 31);
+  }
+  return {NONE};
+}

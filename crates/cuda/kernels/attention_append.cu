@@ -1,0 +1,21 @@
+// Puts each token's keys and values in the cache and its queries in `queries`, one block a token.
+#include "heads.cuh"
+
+extern "C" __global__ void attention_append(const __grid_constant__ Layer layer, u16* queries) {
+  let_next_kernel_start();
+  const u32 token = blockIdx.x, warps = blockDim.x / 32;
+  const Place place = layer.places[token];
+  await_input();
+  if (place.idle()) return;
+  UNROLL for (u32 index = QUERY; index <= VALUE; index++) {
+    const HeadKind kind = HeadKind(index);
+    const HeadTransform transform(layer, kind, place.position);
+    for (u32 head = warp_index(); head < (kind == QUERY ? HEADS : KV_HEADS); head += warps) {
+      u8* group = kind == QUERY ? nullptr : layer.group(place, head, place.position);
+      transform.apply(token, place, head, [&](u32 element, u16 half) {
+        if (kind == QUERY) queries[(u64(token) * HEADS + head) * PADDED_WIDTH + element] = half;
+        else *reinterpret_cast<u16*>(group + cached_offset(kind, place.position, element)) = half;
+      });
+    }
+  }
+}

@@ -1,0 +1,55 @@
+// A step and the slots, as the device sees them. `records.rs` has the same structs and describes them.
+#pragma once
+#include "common.cuh"
+
+enum Fault : u32 { NO_FAULT, NOT_FINITE, BAD_INDEX, NOTHING_ALLOWED };
+
+struct alignas(16) Place {
+  u32 token;
+  int position;
+  u32 pages, slot, output, stand_in, fed;
+  int last_start;
+
+  INLINE bool idle() const { return position < 0; }
+};
+
+struct Row {
+  u32 first_place, places, first_output, outputs;
+};
+
+struct Output {
+  u32 place, drafts, target, unused;
+};
+
+struct Adjustment {
+  u32 token, after;
+  float bias;
+};
+
+struct Slot {
+  u64 seed;
+  u32 live, fault, position, last, budget, alternatives;
+  float temperature, top_p, min_p;
+  u32 top_k;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  u32 counted, adjustment_count, unused;
+  u32 end_tokens[MAX_END_TOKENS];
+  Adjustment adjustments[MAX_ADJUSTMENTS];
+};
+static_assert(sizeof(Slot) == SLOT_BYTES);
+
+struct RowLog {
+  u32 fault, tokens;
+};
+
+struct Scored {
+  u32 token;
+  float logprob;
+};
+
+struct TokenLog {
+  Scored chosen;
+  u32 alternative_count, unused;
+  Scored alternatives[MAX_ALTERNATIVES];
+};
+static_assert(sizeof(TokenLog) == TOKEN_LOG_BYTES);

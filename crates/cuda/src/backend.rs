@@ -1,0 +1,217 @@
+//! The queue of steps. The host writes a step into pinned memory, launches, and later reads the
+//! log that the sampler wrote beside it.
+
+use std::collections::{HashMap, VecDeque, hash_map::Entry};
+
+use volano_program::{
+    Backend, BackendError, Capacity, Mask, Outcome, Program, Sequence, SlotId, Step, StepError,
+    Timing, Token,
+};
+
+use crate::driver::{Event, Graph, Pinned, Stream};
+use crate::launch::Launch;
+use crate::loaded::{Loaded, Progress};
+use crate::plan::{Pass, Plan};
+use crate::records::{RowLog, Slot, TokenLog};
+use crate::staging::{self, Staged};
+use crate::{Cuda, CudaError};
+
+/// The pinned memory of one step, which is reused once its outcomes have been read.
+struct Mailbox {
+    step: Pinned<u32>,
+    masks: Pinned<u32>,
+    row_log: Pinned<RowLog>,
+    token_log: Pinned<TokenLog>,
+    sampled: Event,
+}
+
+pub(crate) struct CudaBackend {
+    program: Program,
+    capacity: Capacity,
+    plan: Plan,
+    /// By the number of tokens, whether they are disjoint, and the number of outputs.
+    graphs: HashMap<(usize, bool, usize), Graph>,
+    free: Vec<Mailbox>,
+    unsampled: Option<(Mailbox, Staged)>,
+    queued: VecDeque<(Mailbox, Staged)>,
+    /// The last forward pass.
+    last: Option<Staged>,
+    loaded: Loaded,
+    stream: Stream,
+}
+
+impl CudaBackend {
+    pub fn new(
+        device: &Cuda,
+        program: &Program,
+        capacity: &Capacity,
+        progress: Progress<'_>,
+    ) -> Result<Self, BackendError> {
+        let plan = Plan::new(program, capacity, device.chip)?;
+        let stream = Stream::new(&device.context)?;
+        let loaded = Loaded::new(device, &stream, &plan.resources, capacity.pages, progress)?;
+        let mailbox = |_| {
+            Ok(Mailbox {
+                step: stream.pin(staging::largest_step(capacity).div_ceil(4))?,
+                masks: stream.pin(capacity.outputs * plan.sampler.mask_stride())?,
+                row_log: stream.pin(capacity.slots)?,
+                token_log: stream.pin(capacity.outputs)?,
+                sampled: stream.event(false)?,
+            })
+        };
+        Ok(Self {
+            free: (0..capacity.queued_steps).map(mailbox).collect::<Result<_, CudaError>>()?,
+            program: program.clone(),
+            capacity: *capacity,
+            plan,
+            graphs: HashMap::new(),
+            unsampled: None,
+            queued: VecDeque::new(),
+            last: None,
+            loaded,
+            stream,
+        })
+    }
+
+    fn queue_forward(&mut self, staged: &Staged, mailbox: &Mailbox) -> Result<(), CudaError> {
+        if !staged.stand_ins.is_empty() {
+            self.stream.upload(
+                self.loaded.resolve(self.plan.tables.stand_ins),
+                &staged.stand_ins.concat(),
+            )?;
+        }
+        self.loaded
+            .queue(&self.stream, &[self.plan.sampler.begin(staged, mailbox.step.address())])?;
+        let launches =
+            || self.plan.launches(&[staged.prompt, staged.generated], staged.outputs, |_| true);
+        if staged.prompt.tokens > 0 {
+            return self.loaded.queue(&self.stream, &launches());
+        }
+        let graph = match self.graphs.entry((
+            staged.generated.tokens,
+            staged.generated.is_disjoint,
+            Pass::padded(staged.outputs),
+        )) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(self.stream.capture(|stream| self.loaded.queue(stream, &launches()))?)
+            }
+        };
+        self.stream.replay(graph)
+    }
+
+    fn sampler_launches(&self, staged: &Staged, mailbox: &Mailbox, is_masked: bool) -> Vec<Launch> {
+        let masks = if is_masked { mailbox.masks.address() } else { 0 };
+        self.plan.sampler.sample(
+            staged,
+            masks,
+            mailbox.row_log.address(),
+            mailbox.token_log.address(),
+        )
+    }
+
+    /// Times `launches` as a chain of their own, several times over so that starting it is no matter.
+    fn time(&mut self, name: String, launches: &[Launch]) -> Result<Timing, CudaError> {
+        let repeats = 128_usize.div_ceil(launches.len().max(4));
+        let graph = self
+            .stream
+            .capture(|stream| (0..repeats).try_for_each(|_| self.loaded.queue(stream, launches)))?;
+        let (start, end) = (self.stream.event(true)?, self.stream.event(true)?);
+        for event in [&start, &end] {
+            self.stream.replay(&graph)?;
+            self.stream.record(event)?;
+        }
+        Ok(Timing { name, time: end.since(&start)? / repeats as u32 })
+    }
+}
+
+impl Backend for CudaBackend {
+    fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError> {
+        sequence.validate(self.program.vocabulary())?;
+        let (index, slot) = (slot.0 as usize, Slot::new(sequence));
+        if index >= self.capacity.slots {
+            return Err(StepError("no such slot").into());
+        }
+        if let Some(counts) = slot.counts(sequence, self.program.vocabulary()) {
+            self.stream.upload(self.loaded.resolve(self.plan.sampler.counts(index)), &counts)?;
+        }
+        let address = self.plan.tables.slots.plus(index * size_of::<Slot>());
+        Ok(self.stream.upload(self.loaded.resolve(address), slot.used_bytes())?)
+    }
+
+    fn forward(&mut self, step: &Step) -> Result<(), BackendError> {
+        step.validate(&self.program, &self.capacity)?;
+        if self.unsampled.is_some() {
+            return Err(StepError("the step before it was not sampled").into());
+        }
+        let mut mailbox = self.free.pop().ok_or(StepError("too many steps are queued"))?;
+        let staged = Staged::new(step, self.program.embedding_width(), mailbox.step.contents());
+        let queued = self.queue_forward(&staged, &mailbox);
+        self.last = Some(staged.clone());
+        self.unsampled = Some((mailbox, staged));
+        Ok(queued?)
+    }
+
+    fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {
+        let (mut mailbox, staged) =
+            self.unsampled.take().ok_or(StepError("no forward pass awaits sampling"))?;
+        if !masks.is_empty() {
+            self.plan.sampler.stage_masks(&staged, masks, mailbox.masks.contents());
+        }
+        let launched = self
+            .loaded
+            .queue(&self.stream, &self.sampler_launches(&staged, &mailbox, !masks.is_empty()));
+        let recorded = self.stream.record(&mailbox.sampled);
+        self.queued.push_back((mailbox, staged));
+        Ok(launched.and(recorded)?)
+    }
+
+    fn receive(&mut self) -> Result<Vec<Outcome>, BackendError> {
+        let (mut mailbox, staged) =
+            self.queued.pop_front().ok_or(StepError("no sampled step is queued"))?;
+        mailbox.sampled.wait()?;
+        let tokens = mailbox.token_log.contents();
+        let outcomes =
+            staged.rows.into_iter().zip(mailbox.row_log.contents()).map(|(outputs, log)| {
+                Ok(tokens[outputs].iter().take(log.tokens()?).map(Token::from).collect())
+            });
+        let outcomes = outcomes.collect();
+        self.free.push(mailbox);
+        Ok(outcomes)
+    }
+
+    fn logits(&mut self) -> Result<Vec<f32>, BackendError> {
+        let (logits, outputs) =
+            (self.plan.logits, self.last.as_ref().map_or(0, |staged| staged.outputs));
+        let mut padded = vec![0.0; outputs * logits.stride()];
+        self.stream.download(self.loaded.resolve(logits.address), &mut padded)?;
+        Ok(padded.chunks(logits.stride()).flat_map(|row| &row[..logits.width]).copied().collect())
+    }
+
+    fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {
+        let (Some(staged), Some(mailbox)) = (self.last.clone(), self.free.last()) else {
+            return Err(StepError("no step has been received").into());
+        };
+        let sampler = self.sampler_launches(&staged, mailbox, false);
+        let mut timings = Vec::<Timing>::new();
+        let names: Vec<String> = self.program.ops().iter().map(ToString::to_string).collect();
+        for name in &names {
+            if timings.iter().all(|timing| timing.name != *name) {
+                let launches =
+                    self.plan.launches(&[staged.prompt, staged.generated], staged.outputs, |op| {
+                        names[op] == *name
+                    });
+                timings.push(self.time(name.clone(), &launches)?);
+            }
+        }
+        timings.push(self.time("sample".to_owned(), &sampler)?);
+        Ok(timings)
+    }
+}
+
+impl Drop for CudaBackend {
+    /// Queued kernels still name the memory that is about to be freed.
+    fn drop(&mut self) {
+        _ = self.stream.synchronize();
+    }
+}

@@ -1,0 +1,39 @@
+//! The facts about a GPU that shape its kernels.
+
+/// A model of GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chip {
+    /// Compute capability times ten, such as 90.
+    pub capability: u32,
+    /// Streaming multiprocessors.
+    pub processors: usize,
+    /// The most shared memory that one block may have, in bytes.
+    pub shared_bytes: usize,
+}
+
+/// Room for a kernel's static shared memory, and for what the driver keeps of each block's.
+const STATIC_SHARED_BYTES: usize = 3 << 10;
+
+impl Chip {
+    /// Whether a kernel can start before the one that it depends on ends.
+    pub(crate) fn overlaps_kernels(self) -> bool {
+        self.capability >= 90
+    }
+
+    /// NVRTC's name for it. Hopper's own matrix instructions need the `a` target.
+    pub(crate) fn architecture(self) -> String {
+        format!("sm_{}{}", self.capability, if self.capability == 90 { "a" } else { "" })
+    }
+
+    /// Dynamic shared memory for a block that has a processor to itself.
+    pub(crate) fn whole_budget(self) -> usize {
+        self.shared_bytes - STATIC_SHARED_BYTES
+    }
+
+    /// Dynamic shared memory for a block that leaves room for the next kernel's, on chips that
+    /// have enough for two.
+    pub(crate) fn neighbourly_budget(self) -> usize {
+        let half = self.shared_bytes / 2 - STATIC_SHARED_BYTES;
+        if self.overlaps_kernels() && half >= 96 << 10 { half } else { self.whole_budget() }
+    }
+}
