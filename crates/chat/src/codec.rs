@@ -9,9 +9,8 @@ use crate::{
     Conversation, Message, Prompt, RequestError, TemplateError, Tokenizer, TokenizerError,
 };
 
-/// Control tokens that end a turn in every family that has them, whatever its files declare.
-const TERMINATORS: [&str; 14] = [
-    "</s>",
+/// Tokens that end a turn in every family that has them, whatever its files declare.
+const TERMINATORS: [&str; 13] = [
     "<end_of_turn>",
     "<eos>",
     "<turn|>",
@@ -40,7 +39,8 @@ impl Codec {
     /// Builds the tokenizer and compiles the template. It can run while the weights load.
     pub fn new(text: &Text) -> Result<Self, TokenizerError> {
         let source = text.templates.get(Text::DEFAULT_TEMPLATE);
-        let tokenizer = Tokenizer::new(&text.tokenizer, source.map_or("", String::as_str))?;
+        let written = text.templates.values().chain(text.special_tokens.values());
+        let tokenizer = Tokenizer::new(&text.tokenizer, &written.cloned().collect::<String>())?;
         let template = source
             .ok_or(TemplateError::Missing)
             .and_then(|source| Template::new(source, &text.special_tokens, tokenizer.controls()));
@@ -90,9 +90,10 @@ impl Codec {
         let tokenizer = &self.tokenizer;
         let eos = text.special_tokens.get("eos_token").and_then(|eos| tokenizer.id(eos));
         let known = TERMINATORS.into_iter().filter_map(|name| tokenizer.id(name));
-        let known = known.filter(|&id| tokenizer.is_special(id));
+        // Some vocabularies have this one as a tag of HTML.
+        let closing = tokenizer.id("</s>").filter(|&id| tokenizer.is_special(id));
         let mut ids = text.end_tokens.clone();
-        ids.extend(known.chain(eos).chain(self.template_terminator()));
+        ids.extend(known.chain(closing).chain(eos).chain(self.template_terminator()));
         ids.sort_unstable();
         ids.dedup();
         ids

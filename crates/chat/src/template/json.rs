@@ -3,7 +3,7 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::python::failure;
+use super::python::{failure, string};
 
 /// Deeper than any JSON that `serde_json` reads, but a value can also hold itself.
 const MAX_DEPTH: usize = 160;
@@ -58,8 +58,7 @@ impl Writer<'_, '_, '_> {
             ValueKind::String => self.quote(&value.to_string())?,
             ValueKind::None => "null".to_owned(),
             ValueKind::Bool => value.is_true().to_string(),
-            ValueKind::Number if value.is_integer() => value.to_string(),
-            ValueKind::Number => float(value.clone().try_into()?),
+            ValueKind::Number => string(value).replace("inf", "Infinity"),
             kind => return Err(failure(format!("tojson cannot write {kind} at depth {depth}"))),
         };
         self.push(&text)
@@ -113,14 +112,5 @@ impl Writer<'_, '_, '_> {
         self.state.consume_fuel(1 + text.len() as u64 / 64)?;
         self.json.push_str(text);
         Ok(())
-    }
-}
-
-/// Python and Rust switch to exponents at the same sizes, but Python signs and pads them.
-fn float(number: f64) -> String {
-    let text = format!("{number:?}").replace("inf", "Infinity");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
     }
 }

@@ -14,6 +14,8 @@ pub(super) fn environment(controls: &Arc<Controls>) -> Result<Environment<'stati
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     // Debug information would copy messages into errors.
     environment.set_debug(false);
+    environment.set_formatter(|output, _, value| Ok(output.write_str(&string(value))?));
+    environment.add_filter("string", string);
     environment.add_filter("tojson", super::json::tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_function("strftime_now", strftime_now);
@@ -53,6 +55,19 @@ pub(super) fn source(source: &str) -> String {
 
 pub(super) fn failure(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+/// Python's `str`. For a float it takes an exponent where Rust's `Debug` does, but pads it.
+pub(super) fn string(value: &Value) -> String {
+    let is_float = value.is_number() && !value.is_integer();
+    let Some(number) = is_float.then(|| f64::try_from(value.clone()).ok()).flatten() else {
+        return value.to_string();
+    };
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
+    }
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

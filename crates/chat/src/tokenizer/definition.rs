@@ -10,7 +10,7 @@ const MAX_ID: u64 = 1 << 22;
 /// The library cannot hold a token of 64 KiB.
 const MAX_TOKEN_BYTES: usize = 1 << 15;
 
-/// `template` is the source of the chat template, which shows which plain tokens are markup.
+/// `template` holds all that chat templates can write, which shows which plain tokens are markup.
 pub(super) fn load(
     mut document: Value,
     template: &str,

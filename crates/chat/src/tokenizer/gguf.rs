@@ -60,14 +60,16 @@ fn describe_byte_level(document: &mut Value, splitting: &Splitting) {
 fn describe_pieces(document: &mut Value, vocabulary: &GgufVocabulary, adds_space: bool) {
     let replace =
         |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
-    let mut normalizers = vec![replace(" ", "▁")];
     let mut decoders = vec![replace("▁", " ")];
     if adds_space {
-        normalizers.push(json!({ "type": "Prepend", "prepend": "▁" }));
+        // Not after control tokens too: templates write the spaces that they want there.
+        document["pre_tokenizer"] = json!({
+            "type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false,
+        });
         decoders.push(json!({ "type": "Fuse" }));
         decoders.push(json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 }));
     }
-    document["normalizer"] = json!({ "type": "Sequence", "normalizers": normalizers });
+    document["normalizer"] = replace(" ", "▁");
     document["decoder"] = json!({ "type": "Sequence", "decoders": decoders });
     let unknown = vocabulary.unknown.and_then(|id| vocabulary.tokens.get(id as usize));
     document["model"]["unk_token"] = json!(unknown);
@@ -77,8 +79,12 @@ fn describe_pieces(document: &mut Value, vocabulary: &GgufVocabulary, adds_space
 /// Each token that stands for something, with its id and type.
 fn entries(vocabulary: &GgufVocabulary) -> impl Iterator<Item = (usize, &str, TokenType)> {
     let all = vocabulary.tokens.iter().zip(&vocabulary.types).enumerate();
-    all.map(|(id, (token, &kind))| (id, token.as_str(), kind))
-        .filter(|&(_, token, kind)| !token.is_empty() && kind != TokenType::Unused)
+    all.map(|(id, (token, &kind))| {
+        // Some files mark even these as plain text.
+        let frames_text = [vocabulary.bos, vocabulary.eos].contains(&u32::try_from(id).ok());
+        (id, token.as_str(), if frames_text { TokenType::Control } else { kind })
+    })
+    .filter(|&(_, token, kind)| !token.is_empty() && kind != TokenType::Unused)
 }
 
 fn ids(vocabulary: &GgufVocabulary) -> Result<Map<String, Value>, TokenizerError> {

@@ -21,6 +21,8 @@ pub struct Tokenizer {
     controls: Arc<Controls>,
     /// The tokens that are matched whole, with whether each is special.
     added: HashMap<TokenId, (String, bool)>,
+    /// SentencePiece puts a space before a text even if it has one, which the library does not.
+    doubles_leading_space: bool,
 }
 
 impl Tokenizer {
@@ -35,12 +37,14 @@ impl Tokenizer {
         let added = added
             .map(|(id, token)| (id, (controls.unalias(&token.content).to_owned(), token.special)))
             .collect();
-        Ok(Self { library, controls: Arc::new(controls), added })
+        let doubles_leading_space =
+            matches!(data, TokenizerData::Gguf(_)) && library.get_piece_normalizer().is_some();
+        Ok(Self { library, controls: Arc::new(controls), added, doubles_leading_space })
     }
 
     /// The tokens of `text`, with nothing added. Control tokens spelt out in it count.
     pub fn encode(&self, text: &str) -> Result<Vec<TokenId>, TokenizerError> {
-        self.encode_active(&self.controls.activate(text))
+        self.encode_active(self.controls.activate(text))
     }
 
     /// Like [`Self::encode`], but framed as the model expects a text to be: after BOS, for
@@ -55,14 +59,17 @@ impl Tokenizer {
 
     /// The tokens of text in which some parts went through [`Controls::guard`].
     pub(crate) fn encode_guarded(&self, text: &str) -> Result<Vec<TokenId>, TokenizerError> {
-        self.encode_active(&self.controls.unguard(&self.controls.activate(text)))
+        self.encode_active(self.controls.unguard(&self.controls.activate(text)))
     }
 
-    fn encode_active(&self, text: &str) -> Result<Vec<TokenId>, TokenizerError> {
+    fn encode_active(&self, mut text: String) -> Result<Vec<TokenId>, TokenizerError> {
+        if self.doubles_leading_space && text.starts_with([' ', '▁']) {
+            text.insert(0, ' ');
+        }
         // Some files still hold the truncation and padding that the model was trained with.
         let options = EncodeOptions::no_specials().without_truncation().without_padding();
         let mut tokens = Vec::new();
-        self.library.encode_into(text, &options, &mut tokens).map_err(TokenizerError::Encode)?;
+        self.library.encode_into(&text, &options, &mut tokens).map_err(TokenizerError::Encode)?;
         Ok(tokens.into_iter().map(Token::id).collect())
     }
 

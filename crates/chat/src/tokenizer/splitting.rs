@@ -47,7 +47,7 @@ impl Splitting {
             }
             "dbrx" | "smaug-bpe" => by(&[LLAMA3]),
             "qwen2" | "deepseek-r1-qwen" | "megrez" => Self { composes: true, ..by(&[QWEN2]) },
-            "qwen35" => Self { composes: true, ..by(&[QWEN35]) },
+            "qwen35" => by(&[QWEN35]),
             "tekken" | "pixtral" => Self { whole_words: true, adds_bos: true, ..by(&[TEKKEN]) },
             "gpt-4o" | "llama4" => Self { whole_words: true, ..by(&[O200K]) },
             "deepseek-coder" => by(DEEPSEEK_CODER),
