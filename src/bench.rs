@@ -80,7 +80,7 @@ impl Bench {
                     .limits
                     .cache_tokens
                     .or(most(Workload::cache_tokens).max(context)),
-                sequences: most(|workload| workload.batch),
+                sequences: model.limits.sequences.or(most(|workload| workload.batch)),
                 ..model.limits
             })?;
             fits(&plan)?;

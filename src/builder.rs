@@ -67,6 +67,12 @@ impl Builder {
         self
     }
 
+    /// The requests that run at a time, while others wait. Fewer need a smaller cache.
+    pub fn sequences(mut self, count: impl Into<Option<usize>>) -> Self {
+        self.limits.sequences = count.into();
+        self
+    }
+
     /// Hears of downloading and loading. It may be called from any thread.
     pub fn progress(mut self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.progress = Box::new(listener);

@@ -3,24 +3,36 @@
 use std::{num::NonZeroUsize, str::FromStr};
 
 use volano_cpu::Cpu;
+use volano_cuda::{Cuda, CudaError};
 use volano_program::Device;
 
 use crate::Error;
 
-/// Where a model is to run. It parses from `auto` and `cpu`.
+/// Where a model is to run. It parses from `auto`, `cpu`, `cuda` and `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// The best device present.
+    /// The first NVIDIA GPU, or the CPU if there is none. A GPU that is there and cannot be used is
+    /// an error, since running many times slower would hide it.
     #[default]
     Auto,
     /// The host's cores.
     Cpu,
+    /// The NVIDIA GPU with this number.
+    Cuda(usize),
 }
 
 impl DeviceChoice {
     pub(crate) fn open(self, threads: Option<NonZeroUsize>) -> Result<Box<dyn Device>, Error> {
-        Ok(Box::new(Cpu::new(threads)))
+        let ordinal = match self {
+            Self::Cpu => return Ok(Box::new(Cpu::new(threads))),
+            Self::Auto => 0,
+            Self::Cuda(ordinal) => ordinal,
+        };
+        match Cuda::open(ordinal) {
+            Err(CudaError::NoDevice) if self == Self::Auto => Self::Cpu.open(threads),
+            opened => Ok(Box::new(opened?)),
+        }
     }
 }
 
@@ -31,7 +43,11 @@ impl FromStr for DeviceChoice {
         match name {
             "auto" => Ok(Self::Auto),
             "cpu" => Ok(Self::Cpu),
-            _ => Err(Error::UnknownDevice(name.to_owned())),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => {
+                let ordinal = name.strip_prefix("cuda:").and_then(|number| number.parse().ok());
+                ordinal.map(Self::Cuda).ok_or_else(|| Error::UnknownDevice(name.to_owned()))
+            }
         }
     }
 }

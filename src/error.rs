@@ -4,6 +4,7 @@ use std::io;
 
 use volano_chat::{RequestError, TokenizerError};
 use volano_checkpoint::CheckpointError;
+use volano_cuda::CudaError;
 use volano_engine::{EngineError, PlanError};
 use volano_models::ModelError;
 use volano_program::BackendError;
@@ -13,8 +14,11 @@ use volano_program::BackendError;
 #[non_exhaustive]
 pub enum Error {
     /// A device's name did not parse.
-    #[error("there is no device called {0:?}; choose auto or cpu")]
+    #[error("there is no device called {0:?}; choose auto, cpu, cuda or cuda:N")]
     UnknownDevice(String),
+    /// The GPU cannot be used.
+    #[error(transparent)]
+    Cuda(#[from] CudaError),
     /// The model's files are missing or damaged, or could not be downloaded.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),

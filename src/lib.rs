@@ -31,3 +31,8 @@ pub use volano_chat::{
 pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat};
 pub use volano_engine::{EngineError, Plan, PlanError};
 pub use volano_program::{LoadProgress, Program, Token, TokenId};
+
+/// Compiles the manual's examples with the other doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;

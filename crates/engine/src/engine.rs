@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     thread::{self, JoinHandle},
 };
@@ -25,7 +26,6 @@ struct JoinOnDrop(Option<JoinHandle<()>>);
 
 impl Drop for JoinOnDrop {
     fn drop(&mut self) {
-        // A panic there has already reached every stream, as `EngineError::Stopped`.
         let _ = self.0.take().map(JoinHandle::join);
     }
 }
@@ -36,7 +36,11 @@ impl Engine {
         let (inbox, jobs) = flume::unbounded();
         let bounds = scheduler.bounds();
         let builder = thread::Builder::new().name("volano-engine".to_owned());
-        let thread = builder.spawn(move || serve(scheduler, &jobs))?;
+        let thread = builder.spawn(move || {
+            let _ = catch_unwind(AssertUnwindSafe(|| serve(scheduler, &jobs)));
+            // After a panic, jobs left in the inbox would keep their streams waiting for ever.
+            jobs.iter().for_each(drop);
+        })?;
         Ok(Self { bounds, inbox, _thread: Arc::new(JoinOnDrop(Some(thread))) })
     }
 
@@ -44,7 +48,7 @@ impl Engine {
     pub fn submit(&self, request: Request) -> Result<Stream, RequestError> {
         let (job, mut stream) = Job::new(request, self.bounds)?;
         stream.engine = Some(self.clone());
-        // If the thread is gone the job is dropped, and its stream says so.
+        // The thread reads its inbox for as long as there is a handle.
         let _ = self.inbox.send(job);
         Ok(stream)
     }

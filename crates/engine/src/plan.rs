@@ -15,7 +15,7 @@ pub struct Limits {
     pub cache_tokens: Option<usize>,
     /// Bytes for weights, scratch and cache together.
     pub memory: Option<u64>,
-    /// The fewest sequences that must be able to run at a time.
+    /// Sequences that can run at a time. Unasked, the cache holds no more than they can fill.
     pub sequences: Option<usize>,
 }
 
@@ -123,6 +123,7 @@ impl Limits {
         match *self {
             Self { context: Some(0), .. } => Err(PlanError::Zero("the context")),
             Self { cache_tokens: Some(0), .. } => Err(PlanError::Zero("the cache's size")),
+            Self { sequences: Some(0), .. } => Err(PlanError::Zero("the number of sequences")),
             Self { context: Some(asked), .. } if asked > longest => {
                 Err(PlanError::ContextTooLong { asked, longest })
             }
@@ -138,7 +139,7 @@ impl Limits {
     /// The capacity to take if memory allows, but for its pages.
     fn roomiest(&self, preferred: Capacity, longest: usize) -> Capacity {
         let unasked = longest.min(preferred.context).min(self.cache_tokens.unwrap_or(usize::MAX));
-        let slots = preferred.slots.max(self.sequences.unwrap_or(1));
+        let slots = self.sequences.unwrap_or(preferred.slots);
         let context = self.context.unwrap_or(unasked);
         Capacity { slots, context, outputs: preferred.outputs.max(slots), ..preferred }
     }
@@ -146,7 +147,7 @@ impl Limits {
     /// The next capacity to try: half the batch, or at the smallest batch, half the context.
     fn smaller(&self, capacity: Capacity) -> Option<Capacity> {
         let halve = |size: usize, least: usize| (size / 2).max(least).min(size);
-        let slots = halve(capacity.slots, self.sequences.unwrap_or(1).max(1));
+        let slots = self.sequences.unwrap_or(halve(capacity.slots, 1));
         let batch = Capacity {
             slots,
             prompt_tokens: halve(capacity.prompt_tokens, PAGE_TOKENS),

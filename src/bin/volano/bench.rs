@@ -39,7 +39,7 @@ pub struct Bench {
 impl Bench {
     pub fn execute(self) -> Result<(), Failure> {
         let workloads = self.workloads();
-        let model = self.loading.open()?;
+        let model = self.loading.builder().open()?;
         let mut bench = bench::Bench::load(&model, &workloads)?;
         note(format_args!("running on {}", model.device()));
         let mut out = io::stdout().lock();

@@ -20,7 +20,7 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn execute(self) -> Result<(), Failure> {
-        let model = self.loading.open()?;
+        let model = self.loading.builder().open()?;
         let out = &mut io::stdout().lock();
         write_model(out, &model)?;
         write_ops(out, model.program().ops())?;

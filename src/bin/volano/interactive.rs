@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
-use volano::{Error, Message, Model, Request};
+use volano::{Message, Model, Request};
 
 use crate::{Failure, note, reply};
 
@@ -43,7 +43,7 @@ pub fn chat(model: &Model, request: impl Fn(&[Message], &str) -> Request) -> Res
                 Err(failure) if failure.is_prompt_too_long() && !history.is_empty() => {
                     note(format_args!("error: {failure}; /clear starts a new conversation"));
                 }
-                Err(refusal @ Failure::Volano(Error::Request(_))) => refusal.report(),
+                Err(failure) if failure.is_prompt_too_long() => failure.report(),
                 Err(failure) => return Err(failure),
             },
         }

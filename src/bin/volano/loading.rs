@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, sync::Mutex};
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use volano::{DeviceChoice, Download, Error, LoadProgress, Model, Opened, Progress};
+use volano::{Builder, DeviceChoice, Download, LoadProgress, Model, Progress};
 
 #[derive(clap::Args)]
 pub struct Loading {
@@ -30,7 +30,7 @@ pub struct Loading {
 const HEADING: &str = "Device and memory";
 
 impl Loading {
-    pub fn open(&self) -> Result<Opened, Error> {
+    pub fn builder(&self) -> Builder {
         let meter = Mutex::new(Meter::default());
         Model::builder(&self.model)
             .device(self.device)
@@ -39,7 +39,6 @@ impl Loading {
             .cache_tokens(self.cache_tokens)
             .memory(self.memory.map(|size| size.as_u64()))
             .progress(move |progress| meter.lock().into_iter().for_each(|mut m| m.load(&progress)))
-            .open()
     }
 }
 

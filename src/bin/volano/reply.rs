@@ -34,7 +34,7 @@ pub fn print(
                 out.flush()?;
                 printed.push_str(&text);
             }
-            Some(Ok(Event::Finished(finish))) => break Ok(statistics(&finish, request)),
+            Some(Ok(Event::Finished(finish))) => break Ok(statistics(&finish, model, request)),
             Some(Err(error)) => break Err(Error::from(error)),
             _ => {}
         }
@@ -47,7 +47,7 @@ pub fn print(
     Ok(printed)
 }
 
-fn statistics(finish: &Finish, request: &Request) -> String {
+fn statistics(finish: &Finish, model: &Model, request: &Request) -> String {
     let Finish { prompt_tokens, generated_tokens, .. } = *finish;
     let waited = finish.first_token_time.as_secs_f64();
     let mut line =
@@ -57,7 +57,10 @@ fn statistics(finish: &Finish, request: &Request) -> String {
         let rate = (generated_tokens - 1) as f64 / finish.decode_time.as_secs_f64();
         line += &format!(" at {rate:.1} tok/s");
     }
-    line.extend(request.sampling.seed.map(|seed| format!(", seed {seed}")));
+    let temperature = request.sampling.temperature.unwrap_or(model.codec().sampling().temperature);
+    line += &format!(", temperature {temperature}");
+    let seed = request.sampling.seed.filter(|_| temperature > 0.0);
+    line.extend(seed.map(|seed| format!(", seed {seed}")));
     line + match finish.reason {
         FinishReason::MaxTokens => "; cut short by --max-tokens",
         FinishReason::ContextFull => "; cut short because the context is full",

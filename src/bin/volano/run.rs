@@ -75,9 +75,15 @@ impl Run {
         if prompt.as_deref() == Some("") {
             return Err(Failure::EmptyPrompt);
         }
-        let model = self.loading.open()?.load()?;
+        let model = self.loading.builder().sequences(1).load()?;
         let context = model.plan().capacity.context;
         note(format_args!("running on {}, with a context of {context} tokens", model.device()));
+        if model.codec().sampling().is_greedy() && self.sampling.needs_a_temperature() {
+            note(
+                "warning: this model's default temperature is 0, at which --top-k, --top-p, \
+                 --min-p and --seed change nothing; pass --temperature too",
+            );
+        }
         match prompt {
             Some(prompt) => {
                 let request = self.request(&[], &prompt);
@@ -101,6 +107,12 @@ impl Run {
 }
 
 impl Sampling {
+    /// Whether the flags shape a draw, and leave it to the model whether there is one.
+    fn needs_a_temperature(&self) -> bool {
+        let cut_off = self.top_k.is_some() || self.top_p.or(self.min_p).is_some();
+        self.temperature.is_none() && (cut_off || self.seed.is_some())
+    }
+
     fn options(&self) -> SamplingOptions {
         SamplingOptions {
             temperature: self.temperature,

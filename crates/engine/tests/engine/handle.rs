@@ -43,7 +43,12 @@ fn a_cancelled_request_makes_way() {
 }
 
 #[test]
-fn a_reply_that_is_cut_short_ends_in_an_error() {
-    let stream = Rig::tiny(ROOMY).submit(request(0, 5, 3));
-    assert!(matches!(stream.collect::<Vec<_>>()[..], [Err(EngineError::Stopped)]));
+fn a_panic_in_the_back_end_leaves_nobody_waiting() {
+    let rig = Rig::tiny(ROOMY);
+    rig.log().panic_at = Some(0);
+    let engine = Engine::spawn(rig.scheduler).unwrap();
+    let streams: Vec<_> = (0..50).map(|seed| engine.submit(request(seed, 5, 3)).unwrap()).collect();
+    for stream in streams {
+        assert!(matches!(stream.collect::<Vec<_>>()[..], [Err(EngineError::Stopped)]));
+    }
 }

@@ -89,6 +89,8 @@ fn explicit_settings_are_kept() {
     assert!(long.context == LONGEST && long.pages >= LONGEST / 64 && long.slots < 64);
     let small = capacity(Limits { cache_tokens: Some(1000), ..Limits::default() });
     assert_eq!((small.pages, small.context), (16, 1000));
+    let lone = capacity(Limits { sequences: Some(1), ..Limits::default() });
+    assert_eq!((lone.slots, lone.pages * 64), (1, lone.context));
     let wide = capacity(Limits { sequences: Some(300), ..memory(1500) });
     assert_eq!((wide.slots, wide.outputs), (300, 300));
 }

@@ -85,6 +85,8 @@ pub struct Log {
     pub fault_at: Option<(usize, usize)>,
     /// The step that the device does not survive.
     pub failure_at: Option<usize>,
+    /// The step that meets a bug in the back end.
+    pub panic_at: Option<usize>,
 }
 
 struct Watched {
@@ -121,6 +123,7 @@ impl Backend for Watched {
         let mut log = self.log.lock().unwrap();
         let (step, submitted) = (log.submitted_when_read.len(), log.steps.len());
         log.submitted_when_read.push(submitted);
+        assert_ne!(log.panic_at, Some(step), "a planned panic");
         let mut outcomes = self.backend.receive()?;
         if log.failure_at == Some(step) {
             return Err(BackendError::Device("it fell off the bus".into()));

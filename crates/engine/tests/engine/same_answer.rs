@@ -1,6 +1,7 @@
 //! The same request gets the same tokens and logprobs, to the bit, however it is scheduled.
 
 use volano_cpu::Cpu;
+use volano_cuda::Cuda;
 use volano_engine::Request;
 use volano_program::{
     Ban, Capacity, Device, Encoding, IntegerEncoding, Program, Sampling, Token,
@@ -82,6 +83,14 @@ fn on_the_reference() {
 fn on_the_cpu() {
     check(&Cpu::new(None), &Decoder::default().program());
     check(&Cpu::new(None), &quantized());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn on_the_gpu() {
+    let gpu = Cuda::open(0).unwrap();
+    check(&gpu, &Decoder::default().program());
+    check(&gpu, &quantized());
 }
 
 /// Integer weights take other kernels than floats do, and a window another path through attention.

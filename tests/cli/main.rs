@@ -1,0 +1,8 @@
+//! The command and the library, used as their users would.
+
+mod bad_input;
+mod bench;
+mod inspect;
+mod library;
+mod run;
+mod scratch;
