@@ -114,6 +114,17 @@ fn a_long_prompt_joins_in_small_chunks_while_another_request_streams() {
     assert_eq!(rig.answer(&request(1, 200, 2)).progress, [200]);
 }
 
+/// Only a GPU's arithmetic differs by kind, so answers on the host cannot show this.
+#[test]
+fn the_younger_request_is_pre_empted_and_replays_its_reply_as_generated() {
+    let mut rig = Rig::tiny(Capacity { pages: 3, ..ROOMY });
+    let answers = rig.answers(&[request(0, 60, 100), request(1, 10, 100)], 0);
+    assert_eq!([0, 1].map(|index| answers[index].finish().preemptions), [0, 1]);
+    let total = |kind| rig.log().steps.iter().map(|step| positions(step, kind)).sum::<usize>();
+    assert_eq!(total(Kind::Prompt), 60 + 2 * 10);
+    assert_eq!(total(Kind::Generated), 2 * 99 + (64 - 10), "its one page is computed twice");
+}
+
 #[test]
 fn a_dropped_stream_gets_no_more_rows() {
     let mut rig = Rig::tiny(Capacity { slots: 1, ..ROOMY });
