@@ -173,7 +173,8 @@ def old_spelling(settings: Json) -> Json:
 def seeded_model(settings: Json) -> Any:
     """Weights large enough, and norms and biases uneven enough, that every part matters."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    factory: Any = AutoModelForCausalLM
+    model = factory.from_config(AutoConfig.for_model(**settings))
     for name, weight in model.named_parameters():
         if "norm" in name:
             values = 0.5 + torch.rand(weight.shape)
@@ -301,6 +302,7 @@ def write_gguf(name: str, model: Any, types: list[Type], part_tensors: int = 0) 
         else:
             stored = gguf.quantize(weight.data.numpy()[order], kind)
         stored_name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        assert stored_name, f"GGUF has no name for {key}"
         writer.add_tensor(stored_name, stored, raw_dtype=kind)
     save(writer)
 

@@ -17,7 +17,7 @@ pub enum CheckpointError {
     NotFound(PathBuf),
     #[error("{model} holds neither safetensors nor GGUF weights, the formats that Volano reads")]
     NoWeights { model: String },
-    #[error("{model} has no single GGUF file for {wanted}; choose from: {available}")]
+    #[error("{model} has no single GGUF file for {wanted}; its GGUF files are: {available}")]
     NoChoice { model: String, wanted: String, available: String },
     #[error("{0} is missing; download the whole model again")]
     MissingFile(PathBuf),

@@ -43,8 +43,8 @@ pub enum HubError {
     )]
     NotFound { repo: String },
     #[error(
-        "the hub refuses access to {repo}; if the model is gated, accept its terms at \
-         {endpoint}/{repo}, then set HF_TOKEN or run `hf auth login`"
+        "the hub refuses access to {repo}; check the spelling, and if the model is gated, accept \
+         its terms at {endpoint}/{repo}, then set HF_TOKEN or run `hf auth login`"
     )]
     Denied { repo: String, endpoint: String },
     #[error("{model} is not wholly in {cache}, and HF_HUB_OFFLINE forbids a download; unset it")]

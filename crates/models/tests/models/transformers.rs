@@ -148,35 +148,35 @@ fn real_model(device: &dyn Device) {
 }
 
 macro_rules! on_device {
-    ($(#[$attribute:meta])* $device:expr, $limit:ident, $quantized_limit:ident) => {
+    ($device:expr, $limit:ident, $quantized_limit:ident $(, #[$attribute:meta])?) => {
         use super::*;
 
         #[test]
-        $(#[$attribute])*
+        $(#[$attribute])?
         fn llama() {
             family(&$device, "llama", Limit::$limit);
         }
 
         #[test]
-        $(#[$attribute])*
+        $(#[$attribute])?
         fn mistral() {
             family(&$device, "mistral", Limit::$limit);
         }
 
         #[test]
-        $(#[$attribute])*
+        $(#[$attribute])?
         fn qwen2() {
             family(&$device, "qwen2", Limit::$limit);
         }
 
         #[test]
-        $(#[$attribute])*
+        $(#[$attribute])?
         fn qwen3() {
             family(&$device, "qwen3", Limit::$limit);
         }
 
         #[test]
-        $(#[$attribute])*
+        $(#[$attribute])?
         fn gguf_files() {
             gguf(&$device, Limit::$limit, Limit::$quantized_limit);
         }
@@ -196,5 +196,17 @@ mod cpu {
     #[ignore = "needs a download"]
     fn smollm2() {
         real_model(&Cpu::new(None));
+    }
+}
+
+mod cuda {
+    use volano_cuda::Cuda;
+
+    on_device!(Cuda::open(0).unwrap(), Rounded, Quantized, #[ignore = "needs a GPU"]);
+
+    #[test]
+    #[ignore = "needs a GPU and a download"]
+    fn smollm2() {
+        real_model(&Cuda::open(0).unwrap());
     }
 }
