@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use crate::isa::Core;
+use crate::isa::{CACHE_LINE, Core};
 
 /// The most rows, and the most vectors of each, that are summed at once.
 const PATCH: usize = 4;
@@ -76,7 +76,7 @@ impl Product<'_> {
         for inner in 0..count {
             let start = (self.inner.start + inner) * self.width + column;
             let right: &[u8] = bytemuck::cast_slice(&self.right[start..start + columns]);
-            for line in (0..right.len()).step_by(64) {
+            for line in (0..right.len()).step_by(CACHE_LINE) {
                 c.prefetch(self.ahead.wrapping_add(start).cast::<u8>().wrapping_add(line));
             }
             for vector in 0..VECTORS {

@@ -25,6 +25,8 @@ macro_rules! fold_lanes {
     }};
 }
 
+define_pinned!("avx2", __m256i, ymm_reg);
+
 impl Core for Avx2 {
     type Floats = __m256;
     type Words = __m256i;
@@ -32,7 +34,6 @@ impl Core for Avx2 {
     const NAME: &str = "AVX2";
     const LANES: usize = 8;
     const SUMS: usize = 8;
-    const BYTE_BIAS: u8 = 128;
 
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx2,fma,f16c")]
@@ -82,23 +83,31 @@ impl Core for Avx2 {
             _mm256_srl_epi32(x, _mm_cvtsi32_si128(bits as i32))
         }
 
-        // Pairs of products saturate at 16 bits. Eight pairs of 4-bit codes fit, so those sums
-        // stay narrow to the end; one pair of 8-bit codes fits only as magnitudes.
-        fn dot(bits: usize, sums: __m256i, codes: __m256i, x: __m256i) -> __m256i {
-            let pairs = if bits == 8 {
-                let signed = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
-                _mm256_maddubs_epi16(_mm256_abs_epi8(signed), _mm256_sign_epi8(x, signed))
-            } else {
-                _mm256_maddubs_epi16(codes, x)
-            };
-            if bits <= 4 {
-                _mm256_add_epi16(sums, pairs)
-            } else {
-                _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        // Up to 6 bits, a word is two 16-bit sums. They may wrap on the way, but centred codes
+        // bring them back in range. A pair of 8-bit products fits only if it is centred at once.
+        fn dot_origin(sum: __m256) -> u32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(sum), _mm256_extractf128_ps::<1>(sum));
+            let pairs = _mm_cvtps_epi32(_mm_sub_ps(_mm_setzero_ps(), _mm_hadd_ps(four, four)));
+            _mm_cvtsi128_si32(_mm_packs_epi32(pairs, pairs)).cast_unsigned()
+        }
+        fn dot_start(bits: usize, origin: u32) -> __m256i {
+            if bits == 8 {
+                return _mm256_setzero_si256();
             }
+            let origin = pinned(_mm256_set1_epi32(origin as i32));
+            _mm256_sll_epi16(origin, _mm_cvtsi32_si128(bits as i32 - 1))
+        }
+        fn dot(bits: usize, sums: __m256i, codes: __m256i, x: __m256i) -> __m256i {
+            pinned(if bits == 8 {
+                let codes = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes));
+                _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            } else {
+                _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, x))
+            })
         }
         fn dot_total(bits: usize, sums: __m256i) -> __m256 {
-            let wide = if bits <= 4 { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums };
+            let wide = if bits == 8 { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) };
             _mm256_cvtepi32_ps(wide)
         }
     }

@@ -18,6 +18,8 @@ impl Avx512 {
     }
 }
 
+define_pinned!("avx512f", __m512i, zmm_reg);
+
 impl Core for Avx512 {
     type Floats = __m512;
     type Words = __m512i;
@@ -25,7 +27,6 @@ impl Core for Avx512 {
     const NAME: &str = "AVX-512";
     const LANES: usize = 16;
     const SUMS: usize = 16;
-    const BYTE_BIAS: u8 = 0;
 
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
@@ -73,8 +74,12 @@ impl Core for Avx512 {
             _mm512_srl_epi32(x, _mm_cvtsi32_si128(bits as i32))
         }
 
+        fn dot_start(bits: usize, origin: u32) -> __m512i {
+            let origin = pinned(_mm512_set1_epi32(origin as i32));
+            _mm512_sll_epi32(origin, _mm_cvtsi32_si128(bits as i32 - 1))
+        }
         fn dot(_bits: usize, sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {
-            _mm512_dpbusd_epi32(sums, codes, x)
+            pinned(_mm512_dpbusd_epi32(sums, codes, x))
         }
         fn dot_total(_bits: usize, sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
     }

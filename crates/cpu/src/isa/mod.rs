@@ -17,6 +17,21 @@ macro_rules! intrinsics {
     )*};
 }
 
+/// Defines `pinned`, which makes the compiler finish a vector where the source does. Left to
+/// itself, it regroups and delays integer sums until they no longer fit in the registers.
+#[cfg(target_arch = "x86_64")]
+macro_rules! define_pinned {
+    ($feature:literal, $vector:ty, $register:ident) => {
+        #[target_feature(enable = $feature)]
+        #[inline]
+        fn pinned(mut x: $vector) -> $vector {
+            // SAFETY: it holds no instruction.
+            unsafe { std::arch::asm!("/* {} */", inout($register) x, options(nomem, nostack, preserves_flags)) };
+            x
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -27,6 +42,8 @@ pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
+/// The bytes that one prefetch brings in, at least.
+pub(crate) const CACHE_LINE: usize = 64;
 /// The most lanes of any core.
 pub(crate) const MAX_LANES: usize = 16;
 
@@ -44,8 +61,6 @@ pub(crate) trait Core: Copy + Send + Sync + 'static {
     const LANES: usize;
     /// How many running sums a kernel should keep: about half the registers.
     const SUMS: usize;
-    /// What [`Self::dot`] takes off each 8-bit code, where the hardware needs them signed.
-    const BYTE_BIAS: u8;
 
     /// Calls `kernel` with the instructions enabled.
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T;
@@ -81,10 +96,23 @@ pub(crate) trait Core: Copy + Send + Sync + 'static {
     fn shift_left(self, x: Self::Words, bits: usize) -> Self::Words;
     fn shift_right(self, x: Self::Words, bits: usize) -> Self::Words;
 
+    /// What [`Self::dot_start`] must know of an input, given the lanewise sum of its vectors.
+    #[inline(always)]
+    fn dot_origin(self, sum: Self::Floats) -> u32 {
+        (-self.sum_lanes(sum) as i32).cast_unsigned()
+    }
+
+    /// Sums that will take `2^(bits - 1)` off each code, so that codes are centred on zero.
+    #[inline(always)]
+    fn dot_start(self, bits: usize, origin: u32) -> Self::Words {
+        self.shift_left(self.splat_word(origin), bits - 1)
+    }
+
     /// Adds to each word of `sums` the products of its four unsigned `codes`, of `bits` bits, with
-    /// four signed bytes of `x` in `-127..=127`. Sums start at zero and take at most eight calls.
+    /// four signed bytes of `x` in `-127..=127`. Sums take eight calls at most, or four at 6 bits.
     fn dot(self, bits: usize, sums: Self::Words, codes: Self::Words, x: Self::Words)
     -> Self::Words;
-    /// The value of sums that [`Self::dot`] made with the same `bits`.
+
+    /// The value of sums that have seen all of their input.
     fn dot_total(self, bits: usize, sums: Self::Words) -> Self::Floats;
 }

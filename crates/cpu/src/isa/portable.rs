@@ -29,7 +29,6 @@ impl Core for Portable {
     const NAME: &str = "portable";
     const LANES: usize = 4;
     const SUMS: usize = 4;
-    const BYTE_BIAS: u8 = 0;
 
     fn run<T>(self, kernel: impl FnOnce() -> T) -> T {
         kernel()

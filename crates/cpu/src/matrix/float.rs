@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use volano_program::EncodedRows;
 
-use super::{CHUNK, Decoder, Sums, TILES, input::Exact, tiles_at_once};
+use super::{CHUNK, Decoder, ReadAhead, Sums, TILES, input::Exact, tiles_at_once};
 use crate::isa::Core;
 
 /// A float format. A tile holds the rows of one pair of columns after another.
@@ -81,11 +81,13 @@ impl<F: Float> Decoder for Floats<F> {
         c: C,
         tiles: &[u8],
         _: usize,
+        ahead: ReadAhead,
         x: &[Exact; TOKENS],
         sums: &mut Sums<C, TOKENS>,
     ) {
         let count = const { tiles_at_once::<C>(TOKENS) };
         for pair in 0..CHUNK / 2 {
+            ahead.fetch(c, pair, CHUNK / 2);
             for column in 0..2 {
                 let mut weights = [c.splat(0.0); TILES];
                 for (tile, weights) in weights[..count].iter_mut().enumerate() {

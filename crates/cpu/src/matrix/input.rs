@@ -55,9 +55,11 @@ pub(super) struct Quantized {
     /// Signed.
     pub codes: [u8; CHUNK],
     pub scale: f32,
-    /// Of the rounded elements. The weights' zeros and offsets multiply it.
+    /// Of the rounded elements. The weights' offsets multiply it.
     pub sum: f32,
-    pub half_sums: [f32; 2],
+    /// The [`Core::dot_origin`] of the whole chunk, and of each half.
+    pub origin: u32,
+    pub half_origins: [u32; 2],
 }
 
 impl Input for Quantized {
@@ -78,9 +80,11 @@ impl Input for Quantized {
             let half = &mut halves[2 * start / CHUNK];
             *half = c.add(*half, c.add(rounded, c.splat(-ROUNDER)));
         }
-        let (low, high) = (c.sum_lanes(halves[0]), c.sum_lanes(halves[1]));
-        let scale = if (low + high).is_finite() { largest * (1.0 / 127.0) } else { f32::NAN };
-        Self { codes, scale, sum: scale * (low + high), half_sums: [scale * low, scale * high] }
+        let whole = c.add(halves[0], halves[1]);
+        let sum = c.sum_lanes(whole);
+        let scale = if sum.is_finite() { largest * (1.0 / 127.0) } else { f32::NAN };
+        let half_origins = [c.dot_origin(halves[0]), c.dot_origin(halves[1])];
+        Self { codes, scale, sum: scale * sum, origin: c.dot_origin(whole), half_origins }
     }
 
     fn request(inputs: &mut Inputs) {

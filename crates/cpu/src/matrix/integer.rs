@@ -5,16 +5,20 @@
 //! product takes. The eight steps of a chunk are cut into *planes* of 8, 4, 2 or 1 bits, so that
 //! they fill exactly as many vectors as a code has bits.
 
-use std::ops::Range;
+use std::{
+    ops::Range,
+    sync::atomic::{Ordering, compiler_fence},
+};
 
 use volano_program::{BLOCK, EncodedRows};
 
-use super::{CHUNK, Decoder, Sums, TILES, input::Quantized, tiles_at_once};
+use super::{CHUNK, Decoder, ReadAhead, Sums, TILES, input::Quantized, tiles_at_once};
 use crate::isa::Core;
 
 const STEPS: usize = CHUNK / 4;
 
-/// The parameters are the fields of [`volano_program::IntegerEncoding`].
+/// The parameters are the fields of [`volano_program::IntegerEncoding`]. Without offsets, `zero`
+/// must be the middle code.
 #[derive(Clone, Copy)]
 pub(super) struct Integers<
     const BITS: usize,
@@ -65,6 +69,11 @@ impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL
     Integers<BITS, GROUP, OFFSETS, TWO_LEVEL>
 {
     const FIELDS: &[[Field; PLANES]; STEPS] = &fields(BITS);
+    /// Steps that are summed as integers: a chunk, or half of one.
+    const SPAN: usize = {
+        assert!(GROUP >= CHUNK && BITS != 6 || !OFFSETS, "offsets need the sum of half a chunk");
+        if GROUP < CHUNK || BITS == 6 { STEPS / 2 } else { STEPS }
+    };
     /// A group has a scale, and perhaps an offset.
     const FACTORS: usize = 1 + OFFSETS as usize;
     const MULTIPLES: usize = if TWO_LEVEL { BLOCK / GROUP } else { 0 };
@@ -95,7 +104,7 @@ impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL
         c.mul(of_block, c.load_i8(&tile[multiples * C::LANES..]))
     }
 
-    /// Adds one step to the integer `dots`, and moves those to `sums` if it ends a group.
+    /// Adds one step to the integer `dots`, and moves those to `sums` if it ends a span.
     #[inline(always)]
     fn step<C: Core, const TOKENS: usize>(
         self,
@@ -112,38 +121,39 @@ impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL
         for (tile, codes) in codes[..count].iter_mut().enumerate() {
             *codes = Self::codes(c, &tiles[tile * tile_bytes..], chunk, step);
         }
-        for token in 0..TOKENS {
-            let x = c.splat_word(u32::from_le_bytes(x[token].codes.as_chunks().0[step]));
+        for (token, x) in x.iter().enumerate() {
+            let origin =
+                if Self::SPAN == STEPS { x.origin } else { x.half_origins[step / Self::SPAN] };
+            let x = c.splat_word(u32::from_le_bytes(x.codes.as_chunks().0[step]));
+            if step.is_multiple_of(Self::SPAN) {
+                let start = c.dot_start(BITS, origin);
+                for dots in &mut *dots {
+                    dots[token] = start;
+                }
+            }
             for tile in 0..count {
                 dots[tile][token] = c.dot(BITS, dots[tile][token], codes[tile], x);
             }
         }
-        if step + 1 < STEPS && !(4 * (step + 1)).is_multiple_of(GROUP) {
+        // Without this the compiler starts later steps early, and runs out of registers.
+        compiler_fence(Ordering::SeqCst);
+        if !(step + 1).is_multiple_of(Self::SPAN) {
             return;
         }
 
         let group = (chunk * CHUNK + 4 * step) / GROUP;
-        let bias = if BITS == 8 { C::BYTE_BIAS } else { 0 };
-        let minus_zero = c.splat(f32::from(bias) - f32::from(self.zero));
+        let middle = c.splat((1 << (BITS - 1)) as f32 - f32::from(self.zero));
         for tile in 0..count {
             let bytes = &tiles[tile * tile_bytes..];
             let scale = Self::factor(c, bytes, group, 0);
             for (token, x) in x.iter().enumerate() {
                 let sum = &mut sums[tile][token];
-                let dot = c.dot_total(BITS, dots[tile][token]);
-                let x_sum =
-                    c.splat(if GROUP < CHUNK { x.half_sums[2 * step / STEPS] } else { x.sum });
-                *sum = if OFFSETS {
-                    let offset = c.mul_add(scale, minus_zero, Self::factor(c, bytes, group, 1));
-                    c.mul_add(scale, c.mul(dot, c.splat(x.scale)), c.mul_add(offset, x_sum, *sum))
-                } else {
-                    c.mul_add(
-                        scale,
-                        c.mul_add(dot, c.splat(x.scale), c.mul(minus_zero, x_sum)),
-                        *sum,
-                    )
-                };
-                dots[tile][token] = c.splat_word(0);
+                if OFFSETS {
+                    let offset = c.mul_add(scale, middle, Self::factor(c, bytes, group, 1));
+                    *sum = c.mul_add(offset, c.splat(x.sum), *sum);
+                }
+                let dot = c.mul(c.dot_total(BITS, dots[tile][token]), c.splat(x.scale));
+                *sum = c.mul_add(scale, dot, *sum);
             }
         }
     }
@@ -192,13 +202,17 @@ impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL
         c: C,
         tiles: &[u8],
         chunk: usize,
+        ahead: ReadAhead,
         x: &[Quantized; TOKENS],
         sums: &mut Sums<C, TOKENS>,
     ) {
         let mut dots = [[c.splat_word(0); TOKENS]; TILES];
         // The compiler will not unroll a loop this large, and each step's shifts must be constants.
         macro_rules! steps {
-            ($($step:literal)*) => { $(self.step(c, tiles, (chunk, $step), x, &mut dots, sums);)* };
+            ($($step:literal)*) => {$(
+                ahead.fetch(c, $step, STEPS);
+                self.step(c, tiles, (chunk, $step), x, &mut dots, sums);
+            )*};
         }
         steps!(0 1 2 3 4 5 6 7);
     }

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 use volano_program::{EncodedRows, Encoding, FloatType};
 
-use crate::isa::{Core, MAX_LANES};
+use crate::isa::{CACHE_LINE, Core, MAX_LANES};
 use float::Floats;
 pub(crate) use input::{Input, Inputs, panels};
 use integer::Integers;
@@ -27,8 +27,6 @@ const TILES: usize = 4;
 const CHUNK: usize = 32;
 /// The most tokens in a panel.
 const MAX_PANEL: usize = 8;
-/// How far ahead of the kernel weights are fetched, in bytes.
-const READ_AHEAD: usize = 4096;
 
 /// For each token of a panel, an output for each row of a strip.
 pub(crate) type Products = [[f32; TILES * MAX_LANES]; MAX_PANEL];
@@ -43,6 +41,33 @@ pub(crate) const fn strip_rows<C: Core>() -> usize {
 /// How many tiles fit in the registers beside `tokens` tokens.
 const fn tiles_at_once<C: Core>(tokens: usize) -> usize {
     if tokens * TILES <= C::SUMS { TILES } else { C::SUMS.div_ceil(tokens) }
+}
+
+/// Weights for a decoder to fetch while it works on a chunk. A burst would stall it, so it fetches
+/// them a part at a time.
+#[derive(Clone, Copy)]
+struct ReadAhead {
+    start: *const u8,
+    bytes: usize,
+}
+
+impl ReadAhead {
+    /// How many bytes ahead to be: whole blocks, so that a pass over some of a strip's tiles
+    /// fetches the same ones. Such passes, which large panels make, cover the distance sooner.
+    const fn distance(tokens: usize, block_bytes: usize) -> usize {
+        usize::next_multiple_of(if tokens <= 2 { 4 << 10 } else { 16 << 10 }, block_bytes)
+    }
+
+    #[inline(always)]
+    fn fetch<C: Core>(self, c: C, part: usize, parts: usize) {
+        let lines = self.bytes.div_ceil(CACHE_LINE);
+        for line in 0..lines.div_ceil(parts) {
+            let line = part * lines.div_ceil(parts) + line;
+            if line < lines {
+                c.prefetch(self.start.wrapping_add(line * CACHE_LINE));
+            }
+        }
+    }
 }
 
 /// How one block of a tile is stored and multiplied.
@@ -63,6 +88,7 @@ trait Decoder: Copy + Send + Sync + 'static {
         c: C,
         tiles: &[u8],
         chunk: usize,
+        ahead: ReadAhead,
         x: &[Self::Input; TOKENS],
         sums: &mut Sums<C, TOKENS>,
     );
@@ -93,6 +119,7 @@ fn kernel<C: Core>(encoding: Encoding) -> Option<Box<dyn Kernel<C>>> {
         Encoding::Float(FloatType::F32) => Box::new(Floats(float::F32)),
         Encoding::Float(FloatType::F16) => Box::new(Floats(float::F16)),
         Encoding::Float(FloatType::Bf16) => Box::new(Floats(float::Bf16)),
+        Encoding::Integer(e) if !e.offsets && 2 * u32::from(e.zero) != 1 << e.bits => return None,
         Encoding::Integer(e) => match (e.bits, e.group, e.offsets, e.two_level) {
             (4, 32, false, false) => Box::new(Integers::<4, 32, false, false> { zero: e.zero }),
             (5, 32, false, false) => Box::new(Integers::<5, 32, false, false> { zero: e.zero }),
@@ -158,18 +185,20 @@ fn multiply<C: Core, D: Decoder, const TOKENS: usize>(
             let (tile_bytes, chunks) = (D::BYTES * C::LANES, D::COLUMNS / CHUNK);
             let block_bytes = TILES * tile_bytes;
             let chunk_bytes = tiles * tile_bytes / chunks;
+            let distance = const { ReadAhead::distance(TOKENS, TILES * D::BYTES * C::LANES) };
             for first in (0..TILES).step_by(tiles) {
                 let mut sums = [[c.splat(0.0); TOKENS]; TILES];
+                if D::COLUMNS > CHUNK && tiles * TOKENS >= C::SUMS {
+                    // Its address escapes, so it stays in memory and leaves the registers to the decoder.
+                    std::hint::black_box(&mut sums);
+                }
                 let x = x.as_chunks::<TOKENS>().0.chunks_exact(chunks);
                 for (block, x) in strip.chunks_exact(block_bytes).zip(x) {
                     let block = &block[first * tile_bytes..][..tiles * tile_bytes];
-                    let ahead =
-                        block.as_ptr().wrapping_add(READ_AHEAD.next_multiple_of(block_bytes));
                     for (chunk, x) in (0..chunks).zip(x) {
-                        for line in 0..chunk_bytes.div_ceil(64) {
-                            c.prefetch(ahead.wrapping_add(chunk * chunk_bytes + line * 64));
-                        }
-                        decoder.accumulate(c, block, chunk, x, &mut sums);
+                        let start = block.as_ptr().wrapping_add(distance + chunk * chunk_bytes);
+                        let ahead = ReadAhead { start, bytes: chunk_bytes };
+                        decoder.accumulate(c, block, chunk, ahead, x, &mut sums);
                     }
                 }
                 for (tile, sums) in sums[..tiles].iter().enumerate() {
