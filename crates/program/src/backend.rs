@@ -3,7 +3,7 @@
 use std::{error::Error, time::Duration};
 
 use crate::{
-    Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError, WeightError,
+    Holder, Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError, WeightError,
 };
 
 /// The sizes that a back end allocates for, once, at load.
@@ -13,6 +13,10 @@ pub struct Capacity {
     pub slots: usize,
     /// Cache pages, shared by all sequences.
     pub pages: usize,
+    /// Cache pages for the layers that have a window.
+    pub window_pages: usize,
+    /// Copies of a sequence's recurrent state, beside those in the slots.
+    pub snapshots: usize,
     /// The longest sequence.
     pub context: usize,
     /// The most prompt tokens in a step.
@@ -28,10 +32,14 @@ pub struct Capacity {
 pub struct Footprint {
     /// Bytes of repacked weights.
     pub weights: u64,
-    /// Bytes of activations, logits and slots.
+    /// Bytes of activations, logits and slots, with their recurrent state.
     pub scratch: u64,
     /// Bytes of each cache page.
     pub page: u64,
+    /// Bytes of each of the pages for layers with a window.
+    pub window_page: u64,
+    /// Bytes of each snapshot.
+    pub snapshot: u64,
     /// Kernel launches or thread hand-overs for a token of one sequence.
     pub launches: usize,
 }
@@ -58,7 +66,7 @@ pub trait Device: Send + Sync {
     /// `context`, for which these are upper bounds on what it takes unasked.
     fn preferred_capacity(&self) -> Capacity;
 
-    /// What [`Self::load`] would allocate. It reads no weights, and ignores `capacity.pages`.
+    /// What [`Self::load`] would allocate. It reads no weights, and leaves out pages and snapshots.
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError>;
 
     /// Repacks the program's weights and prepares its kernels.
@@ -78,6 +86,10 @@ pub trait Device: Send + Sync {
 pub trait Backend: Send {
     /// Gives a slot to a new sequence, and clears its done flag.
     fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError>;
+
+    /// Copies recurrent state, between steps. A slot that receives it goes on from the position
+    /// that its first owner had reached, and needs that owner's pages up to there.
+    fn copy_state(&mut self, from: Holder, to: Holder) -> Result<(), BackendError>;
 
     /// Queues a step's forward pass.
     fn forward(&mut self, step: &Step) -> Result<(), BackendError>;

@@ -4,6 +4,7 @@
 //! into a [`Backend`], which the engine feeds with [`Step`]s. [`reference`] says what each op means.
 
 mod backend;
+mod encoding;
 pub mod host;
 mod matrix;
 mod op;
@@ -14,15 +15,15 @@ mod sequence;
 mod step;
 
 pub use backend::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Timing};
-pub use matrix::{
-    BLOCK, EncodedRows, Encoding, FloatType, IntegerEncoding, Matrix, WeightError, WeightSource,
-};
+pub use encoding::{BLOCK, Code, Encoding, FloatType, Grouped, Offset, Scale};
+pub use matrix::{EncodedRows, Matrix, WeightError, WeightSource};
 pub use op::{
-    Activation, Attention, Embed, Linear, Norm, Op, Project, Rotary, Select, Value, Weights,
+    Activation, Attention, DeltaNet, Embed, Experts, FeedForward, Gate, Keys, Linear, Mix, Norm,
+    Op, Permute, Project, Rotary, Routing, Select, Term, Value, Weights,
 };
 pub use program::{Program, ProgramBuilder, ProgramError};
 pub use sequence::{Ban, Noise, Sampling, Sequence, SequenceError};
 pub use step::{
-    Embedding, Fault, Given, Input, Kind, Mask, Outcome, Output, PAGE_TOKENS, PageId, Row, SlotId,
-    Step, StepError, Token, TokenId,
+    Embedding, Fault, Given, Holder, Input, Kind, MAX_DRAFTS, Mask, Outcome, Output, PAGE_TOKENS,
+    PageId, Row, SlotId, Step, StepError, Token, TokenId,
 };

@@ -1,6 +1,7 @@
 //! A whole model as a list of ops whose shapes are known to agree.
 
-use crate::{Attention, Encoding, Norm, Op, Project, Value, Weights};
+use crate::op::{Problem, require};
+use crate::{Attention, Encoding, Keys, Op, PAGE_TOKENS, Value};
 
 /// A model: ops that run in order and leave logits for the sampler.
 #[derive(Clone, Debug)]
@@ -10,6 +11,8 @@ pub struct Program {
     logits: Value,
     token_ids: usize,
     embedding_width: usize,
+    window: Option<usize>,
+    is_recurrent: bool,
 }
 
 impl Program {
@@ -42,6 +45,21 @@ impl Program {
     pub fn embedding_width(&self) -> usize {
         self.embedding_width
     }
+
+    /// The widest window of any attention that has one.
+    pub fn window(&self) -> Option<usize> {
+        self.window
+    }
+
+    /// Whether sequences have state outside their pages.
+    pub fn is_recurrent(&self) -> bool {
+        self.is_recurrent
+    }
+
+    /// Where prompts may be cut. Recurrent ops read them in chunks at absolute positions.
+    pub fn prompt_alignment(&self) -> usize {
+        if self.is_recurrent { PAGE_TOKENS } else { 1 }
+    }
 }
 
 /// Ops do not fit together.
@@ -70,9 +88,10 @@ impl ProgramBuilder {
         Value(self.widths.len() - 1)
     }
 
-    /// Appends an op.
-    pub fn push(&mut self, op: Op) {
+    /// Appends an op, and returns its index.
+    pub fn push(&mut self, op: Op) -> usize {
         self.ops.push(op);
+        self.ops.len() - 1
     }
 
     /// Ends the program. The output of its last op is the logits.
@@ -91,10 +110,10 @@ impl ProgramBuilder {
             if !op.reads().iter().all(|value| written.contains(value)) {
                 return Err(error(index, "it reads a value that holds nothing yet"));
             }
-            if selected && !matches!(op, Op::Project(_)) {
+            if selected && !matches!(op, Op::Project(_) | Op::Permute(_)) {
                 return Err(error(index, "only projections may follow the selection"));
             }
-            self.check(op).map_err(|problem| error(index, problem))?;
+            self.check(index, op).map_err(|problem| error(index, problem))?;
             if matches!(op, Op::Select(_)) {
                 selected = true;
                 written.clear();
@@ -106,64 +125,49 @@ impl ProgramBuilder {
         if !selected {
             return Err(error(self.ops.len() - 1, "no selection comes before it"));
         }
-        let (logits, token_ids, embedding_width) =
-            (last.output(), embed.table.rows, embed.table.columns);
-        Ok(Program { widths: self.widths, ops: self.ops, logits, token_ids, embedding_width })
+        let tables = self.ops.iter().filter(|op| matches!(op, Op::Embed(_))).flat_map(Op::matrices);
+        Ok(Program {
+            logits: last.output(),
+            token_ids: tables.map(|table| table.rows).min().unwrap_or(0),
+            embedding_width: embed.table.columns,
+            window: self.ops.iter().filter_map(|op| attention(op)?.window).max(),
+            is_recurrent: self.ops.iter().any(|op| matches!(op, Op::DeltaNet(_))),
+            widths: self.widths,
+            ops: self.ops,
+        })
     }
 
-    fn check(&self, op: &Op) -> Result<(), &'static str> {
+    fn check(&self, index: usize, op: &Op) -> Result<(), Problem> {
         for matrix in op.matrices() {
             require(matrix.rows > 0 && matrix.columns > 0, "a matrix is empty")?;
-            if let Encoding::Integer(integer) = matrix.encoding {
+            if let Encoding::Grouped(grouped) = matrix.encoding {
+                require(grouped.is_valid(), "a matrix has an impossible encoding")?;
                 require(
-                    matrix.columns.is_multiple_of(integer.block()),
+                    matrix.columns.is_multiple_of(grouped.block()),
                     "a row ends inside a block",
                 )?;
             }
         }
-        let width = match op {
-            Op::Embed(op) => op.table.columns,
-            Op::Project(op) => self.check_project(op)?,
-            Op::Attention(op) => self.check_attention(op)?,
-            Op::Select(op) => self.widths[op.input.0],
-        };
-        require(op.reads().first() != Some(&op.output()), "it overwrites its input")?;
-        require(self.widths.get(op.output().0) == Some(&width), "its output has another width")
-    }
-
-    fn check_project(&self, op: &Project) -> Result<usize, &'static str> {
-        let width = self.widths[op.input.0];
-        check_norm(op.norm.as_ref(), width)?;
-        for part in op.weights.parts() {
-            require(part.matrix.columns == width, "a matrix does not fit its input")?;
-            let fits = part.bias.as_ref().is_none_or(|bias| bias.len() == part.matrix.rows);
-            require(fits, "a bias does not fit its matrix")?;
+        if let Some(reader @ Attention { keys: Keys::SharedWith(owner), .. }) = attention(op) {
+            let cache = |op: &Attention| (op.kv_heads, op.head_width, op.window);
+            let owner =
+                self.ops[..index].get(*owner).and_then(attention).filter(|owner| owner.has_cache());
+            require(
+                owner.map(cache) == Some(cache(reader)),
+                "the cache that it shares has another shape",
+            )?;
         }
-        if let Weights::Gated { gate, up, .. } = &op.weights {
-            require(gate.matrix.rows == up.matrix.rows, "its gate does not fit")?;
-        }
-        require(op.weights.width() > 0, "it has no weights")?;
-        Ok(op.weights.width())
-    }
-
-    fn check_attention(&self, op: &Attention) -> Result<usize, &'static str> {
-        require(op.heads > 0 && op.head_width > 0, "it has no heads")?;
-        require(op.heads.is_multiple_of(op.kv_heads), "its heads do not share key heads evenly")?;
-        let elements =
-            op.kv_heads.saturating_mul(2).saturating_add(op.heads).saturating_mul(op.head_width);
-        require(self.widths[op.input.0] == elements, "its heads do not fit its input")?;
-        require(2 * op.rotary.frequencies.len() <= op.head_width, "it rotates more than a head")?;
-        require(op.window != Some(0), "its window is empty")?;
-        check_norm(op.query_norm.as_ref(), op.head_width)?;
-        check_norm(op.key_norm.as_ref(), op.head_width)?;
-        Ok(op.heads * op.head_width)
+        // The value that an op reads whole comes first.
+        let overwrites = !matches!(op, Op::Mix(_)) && op.reads().first() == Some(&op.output());
+        require(
+            !overwrites && !matches!(op, Op::Gate(gate) if gate.up == gate.output),
+            "it overwrites its input",
+        )?;
+        let width = self.widths.get(op.output().0).ok_or("it has no output")?;
+        require(op.shape().check(&self.widths)? == *width, "its output has another width")
     }
 }
 
-fn check_norm(norm: Option<&Norm>, width: usize) -> Result<(), &'static str> {
-    require(norm.is_none_or(|norm| norm.weight.len() == width), "a norm does not fit its input")
-}
-
-fn require(holds: bool, problem: &'static str) -> Result<(), &'static str> {
-    if holds { Ok(()) } else { Err(problem) }
+fn attention(op: &Op) -> Option<&Attention> {
+    if let Op::Attention(op) = op { Some(op) } else { None }
 }

@@ -10,13 +10,37 @@ pub type TokenId = u32;
 /// The positions that a cache page holds.
 pub const PAGE_TOKENS: usize = 64;
 
+/// The most drafts in a row.
+pub const MAX_DRAFTS: usize = 15;
+
 /// The place on the device that holds one sequence's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SlotId(pub u32);
 
-/// Room for the keys and values of [`PAGE_TOKENS`] positions, in every layer.
+/// Room for the keys and values of [`PAGE_TOKENS`] positions. There are two pools: one for all
+/// the layers that see everything, and one for all those that have a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageId(pub u32);
+
+/// What keeps the recurrent state of one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Holder {
+    /// A slot, whose rows move it on.
+    Slot(SlotId),
+    /// One of [`Capacity::snapshots`].
+    Snapshot(u32),
+}
+
+impl Holder {
+    /// Its place in a list of all slots and then all snapshots.
+    pub fn index(self, capacity: &Capacity) -> Result<usize, StepError> {
+        let (before, index, count) = match self {
+            Self::Slot(slot) => (0, slot.0 as usize, capacity.slots),
+            Self::Snapshot(snapshot) => (capacity.slots, snapshot as usize, capacity.snapshots),
+        };
+        require(index < count, "no such slot or snapshot").map(|()| before + index)
+    }
+}
 
 /// A batch of rows, each of a different slot.
 #[derive(Clone, Debug, Default)]
@@ -32,6 +56,9 @@ pub struct Row {
     pub slot: SlotId,
     /// Its pages from position zero, up to the furthest position that this row might write.
     pub pages: Vec<PageId>,
+    /// As many again from the other pool, if the program has a window, and otherwise none. Those
+    /// wholly before the window of the row's first position are not read, and may be any page.
+    pub window_pages: Vec<PageId>,
     /// Its tokens.
     pub input: Input,
 }
@@ -55,7 +82,7 @@ pub enum Input {
 pub struct Given {
     /// Which arithmetic they get.
     pub kind: Kind,
-    /// The position of the first.
+    /// The position of the first. For a prompt, a multiple of [`Program::prompt_alignment`].
     pub position: u32,
     /// At least one.
     pub tokens: Vec<TokenId>,
@@ -136,6 +163,13 @@ pub type Outcome = Result<Vec<Token>, Fault>;
 #[error("malformed step: {0}")]
 pub struct StepError(pub &'static str);
 
+impl Row {
+    /// The positions that its pages reach.
+    pub fn room(&self) -> usize {
+        self.pages.len() * PAGE_TOKENS
+    }
+}
+
 impl Input {
     /// The arithmetic of its positions.
     pub fn kind(&self) -> Kind {
@@ -181,13 +215,19 @@ impl Step {
             require((row.slot.0 as usize) < capacity.slots, "no such slot")?;
             require(slots.insert(row.slot), "two rows share a slot")?;
             require(row.pages.len() <= capacity.context.div_ceil(PAGE_TOKENS), "too many pages")?;
-            require(
-                row.pages.iter().all(|page| (page.0 as usize) < capacity.pages),
-                "no such page",
-            )?;
+            let windowed = if program.window().is_some() { row.pages.len() } else { 0 };
+            require(row.window_pages.len() == windowed, "its lists of pages differ in length")?;
+            for (pages, pool) in
+                [(&row.pages, capacity.pages), (&row.window_pages, capacity.window_pages)]
+            {
+                require(pages.iter().all(|page| (page.0 as usize) < pool), "no such page")?;
+            }
             match &row.input {
-                Input::Given(given) => given.validate(program, row.pages.len())?,
-                Input::Fed { drafts } => require_known(drafts, program.token_ids())?,
+                Input::Given(given) => given.validate(program, row.room())?,
+                Input::Fed { drafts } => {
+                    require(drafts.len() <= MAX_DRAFTS, "too many drafts")?;
+                    require_known(drafts, program.token_ids())?;
+                }
             }
         }
         Ok(())
@@ -195,10 +235,15 @@ impl Step {
 }
 
 impl Given {
-    fn validate(&self, program: &Program, pages: usize) -> Result<(), StepError> {
+    fn validate(&self, program: &Program, room: usize) -> Result<(), StepError> {
         let count = self.tokens.len();
         require(count > 0, "a row has no tokens")?;
-        require(self.position as usize + count <= pages * PAGE_TOKENS, "too few pages")?;
+        require(self.position as usize + count <= room, "too few pages")?;
+        let aligned = (self.position as usize).is_multiple_of(program.prompt_alignment());
+        require(
+            aligned || self.kind == Kind::Generated,
+            "a prompt is cut inside a recurrent chunk",
+        )?;
         require_known(&self.tokens, program.token_ids())?;
         let width = program.embedding_width();
         for Embedding { start, vectors } in &self.embeddings {

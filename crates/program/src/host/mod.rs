@@ -5,30 +5,48 @@ mod slot;
 use std::collections::VecDeque;
 
 use crate::{
-    Backend, BackendError, Capacity, Embedding, Fault, Input, Mask, Noise, Outcome, Output,
-    PAGE_TOKENS, PageId, Program, Row, Sampling, Sequence, SlotId, Step, StepError, Token, TokenId,
+    Attention, Backend, BackendError, Capacity, Embedding, Fault, Holder, Input, Mask, Noise,
+    Outcome, Output, PAGE_TOKENS, PageId, Program, Row, Sampling, Sequence, SlotId, Step,
+    StepError, Token, TokenId,
 };
 use slot::Slot;
 
 /// A row whose tokens and position are known.
 #[derive(Clone, Debug)]
 pub struct Span<'a> {
+    /// The index of its slot.
+    pub slot: usize,
     /// The position of the first token.
     pub position: usize,
     /// The tokens.
     pub tokens: Vec<TokenId>,
+    /// How many of them, counted from the end, are drafts. The slot's next span starts after the
+    /// last one that is accepted.
+    pub drafts: usize,
     /// Stand-ins for some of them.
     pub embeddings: &'a [Embedding],
     /// Pages from position zero to the last token.
     pub pages: &'a [PageId],
+    /// Likewise, for attention with a window.
+    pub window_pages: &'a [PageId],
     /// How many tokens, counted from the end, need logits.
     pub outputs: usize,
+}
+
+impl<'a> Span<'a> {
+    /// The pages that hold the cache of `op`.
+    pub fn pages_for(&self, op: &Attention) -> &'a [PageId] {
+        if op.window.is_some() { self.window_pages } else { self.pages }
+    }
 }
 
 /// The arithmetic of a host back end. [`crate::reference`] defines each method.
 pub trait Kernels: Send {
     /// Runs the program, and replaces `logits` with those of the spans' outputs in turn.
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError>;
+
+    /// Copies recurrent state between the holders with these [`Holder::index`]es.
+    fn copy_state(&mut self, from: usize, to: usize);
 
     /// The logarithm of the softmax's denominator, or `None` if a logit is not finite.
     fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32>;
@@ -40,6 +58,7 @@ pub trait Kernels: Send {
 
 enum Command {
     Admit(SlotId, Box<Slot>),
+    CopyState(usize, usize),
     Forward(Step),
     Sample(Vec<Mask>),
 }
@@ -78,6 +97,7 @@ impl<K: Kernels> HostBackend<K> {
     fn execute(&mut self, command: Command) -> Result<(), BackendError> {
         match command {
             Command::Admit(id, slot) => self.slots[id.0 as usize] = *slot,
+            Command::CopyState(from, to) => self.kernels.copy_state(from, to),
             Command::Forward(step) => self.run_forward(step)?,
             Command::Sample(masks) => self.run_sampler(&masks),
         }
@@ -131,9 +151,15 @@ fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, 
         }
     };
     let position = position as usize;
-    let pages =
-        row.pages.get(..(position + tokens.len()).div_ceil(PAGE_TOKENS)).ok_or(Fault::BadIndex)?;
-    Ok(Span { position, tokens, embeddings, pages, outputs: row.input.outputs() })
+    if position + tokens.len() > row.room() {
+        return Err(Fault::BadIndex);
+    }
+    let count = (position + tokens.len()).div_ceil(PAGE_TOKENS);
+    let [pages, window_pages] =
+        [&row.pages, &row.window_pages].map(|pages| pages.get(..count).unwrap_or_default());
+    let drafts = if let Input::Fed { drafts } = &row.input { drafts.len() } else { 0 };
+    let (slot, outputs) = (row.slot.0 as usize, row.input.outputs());
+    Ok(Span { slot, position, tokens, drafts, embeddings, pages, window_pages, outputs })
 }
 
 /// Turns one row's logits into its outcome, and moves its slot on.
@@ -219,6 +245,12 @@ impl<K: Kernels> Backend for HostBackend<K> {
         sequence.validate(self.program.vocabulary())?;
         self.slots.get(slot.0 as usize).ok_or(StepError("no such slot"))?;
         self.queue.push_back(Command::Admit(slot, Box::new(Slot::new(sequence))));
+        Ok(())
+    }
+
+    fn copy_state(&mut self, from: Holder, to: Holder) -> Result<(), BackendError> {
+        self.queue
+            .push_back(Command::CopyState(from.index(&self.capacity)?, to.index(&self.capacity)?));
         Ok(())
     }
 

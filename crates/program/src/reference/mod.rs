@@ -1,14 +1,20 @@
 //! What every op means, in plain and slow f32. Back ends are tested against this one.
 
 mod attention;
+mod delta_net;
+mod elementwise;
+mod experts;
 mod project;
 mod sample;
 
+use std::collections::HashMap;
+
 use crate::host::{HostBackend, Kernels, Span};
 use crate::{
-    Backend, BackendError, Capacity, Device, Embed, Footprint, LoadProgress, Noise, Norm, Op,
-    PAGE_TOKENS, Program, Sampling, TokenId, WeightError,
+    Activation, Backend, BackendError, Capacity, Device, Footprint, Keys, LoadProgress, Noise,
+    Norm, Op, PAGE_TOKENS, Program, Sampling, TokenId,
 };
+pub use experts::route;
 pub use sample::{draw, log_sum_exp};
 
 /// One vector for each token.
@@ -31,6 +37,8 @@ impl Device for Reference {
         Capacity {
             slots: 16,
             pages: 1024,
+            window_pages: 1024,
+            snapshots: 16,
             context: 1 << 16,
             prompt_tokens: 256,
             outputs: 256,
@@ -38,13 +46,26 @@ impl Device for Reference {
         }
     }
 
-    fn footprint(&self, program: &Program, _: &Capacity) -> Result<Footprint, BackendError> {
-        let cached = program.ops().iter().map(|op| match op {
-            Op::Attention(op) => 2 * op.kv_heads * op.head_width,
-            _ => 0,
-        });
-        let page = (cached.sum::<usize>() * PAGE_TOKENS * size_of::<f32>()) as u64;
-        Ok(Footprint { page, launches: program.ops().len(), ..Footprint::default() })
+    fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
+        let mut footprint = Footprint { launches: program.ops().len(), ..Footprint::default() };
+        for op in program.ops() {
+            let (bytes, floats) = match op {
+                Op::Attention(op) if op.has_cache() => {
+                    let pool = if op.window.is_some() {
+                        &mut footprint.window_page
+                    } else {
+                        &mut footprint.page
+                    };
+                    (pool, 2 * op.kv_heads * op.head_width * PAGE_TOKENS)
+                }
+                Op::DeltaNet(op) => {
+                    (&mut footprint.snapshot, op.value_heads * op.value_width * op.key_width)
+                }
+                _ => continue,
+            };
+            *bytes += (floats * size_of::<f32>()) as u64;
+        }
+        Ok(Footprint { scratch: capacity.slots as u64 * footprint.snapshot, ..footprint })
     }
 
     fn load(
@@ -53,8 +74,8 @@ impl Device for Reference {
         capacity: &Capacity,
         _: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>, BackendError> {
-        let caches = program.ops().iter().map(|_| attention::Cache::new()).collect();
-        let interpreter = Interpreter { program: program.clone(), caches };
+        let (caches, states) = program.ops().iter().map(|_| Default::default()).collect();
+        let interpreter = Interpreter { program: program.clone(), caches, states };
         Ok(Box::new(HostBackend::new(interpreter, program, capacity)))
     }
 }
@@ -63,21 +84,48 @@ struct Interpreter {
     program: Program,
     /// One for each op.
     caches: Vec<attention::Cache>,
+    /// For each op, by slot or snapshot.
+    states: Vec<HashMap<usize, delta_net::States>>,
 }
 
 impl Kernels for Interpreter {
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
         let mut values = vec![Vectors::new(); self.program.widths().len()];
-        for (op, cache) in self.program.ops().iter().zip(&mut self.caches) {
-            values[op.output().0] = match op {
-                Op::Embed(op) => embed(op, spans)?,
-                Op::Project(op) => project::project(op, &values[op.input.0], &values[op.output.0])?,
-                Op::Attention(op) => attention::attend(op, spans, &values[op.input.0], cache),
-                Op::Select(op) => select(spans, &values[op.input.0]),
+        for (index, op) in self.program.ops().iter().enumerate() {
+            let mut result = match op {
+                Op::Embed(op) => elementwise::embed(op, spans, index == 0)?,
+                Op::Project(op) => project::project(op, &values[op.input.0])?,
+                Op::Attention(op) => {
+                    let owner = if let Keys::SharedWith(owner) = op.keys { owner } else { index };
+                    attention::attend(op, spans, &values[op.input.0], &mut self.caches[owner])
+                }
+                Op::DeltaNet(op) => {
+                    delta_net::recur(op, spans, &values[op.input.0], &mut self.states[index])
+                }
+                Op::Experts(op) => experts::mixture(op, &values[op.input.0], &values[op.scores.0])?,
+                Op::Mix(op) => elementwise::mix(op, &values),
+                Op::Gate(op) => elementwise::gate(op, &values, self.program.widths()[op.output.0]),
+                Op::Permute(op) => elementwise::permute(op, &values[op.input.0]),
+                Op::Select(op) => elementwise::select(spans, &values[op.input.0]),
             };
+            let output = &mut values[op.output().0];
+            if op.accumulates() {
+                result
+                    .iter_mut()
+                    .flatten()
+                    .zip(output.iter().flatten())
+                    .for_each(|(y, old)| *y += old);
+            }
+            *output = result;
         }
         *logits = values[self.program.logits().0].concat();
         Ok(())
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) {
+        for states in &mut self.states {
+            states.insert(to, states.get(&from).cloned().unwrap_or_default());
+        }
     }
 
     fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
@@ -89,29 +137,12 @@ impl Kernels for Interpreter {
     }
 }
 
-fn embed(op: &Embed, spans: &[Span<'_>]) -> Result<Vectors, WeightError> {
-    let mut vectors = Vectors::new();
-    for span in spans {
-        let first = vectors.len();
-        for &token in &span.tokens {
-            vectors.push(op.table.decode(token as usize..token as usize + 1)?);
-        }
-        for embedding in span.embeddings {
-            for (index, vector) in embedding.vectors.chunks(op.table.columns).enumerate() {
-                vectors[first + embedding.start + index] = vector.to_vec();
-            }
-        }
-    }
-    Ok(vectors)
+fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
 }
 
-fn select(spans: &[Span<'_>], input: &Vectors) -> Vectors {
-    let mut end = 0;
-    let wanted = spans.iter().flat_map(|span| {
-        end += span.tokens.len();
-        &input[end - span.outputs..end]
-    });
-    wanted.cloned().collect()
+fn gated(activation: Activation, gate: &[f32], up: &[f32]) -> Vec<f32> {
+    gate.iter().zip(up).map(|(&gate, &up)| activation.apply(gate, up)).collect()
 }
 
 fn normalized(norm: Option<&Norm>, x: &[f32]) -> Vec<f32> {

@@ -1,45 +1,42 @@
 //! The definition of [`Project`].
 
-use super::{Vectors, dot, normalized};
-use crate::{Activation, Linear, Project, WeightError, Weights};
+use std::ops::Range;
 
-pub(super) fn project(
-    op: &Project,
-    input: &Vectors,
-    output: &Vectors,
-) -> Result<Vectors, WeightError> {
+use super::{Vectors, dot, gated, normalized};
+use crate::{Linear, Project, WeightError, Weights};
+
+pub(super) fn project(op: &Project, input: &Vectors) -> Result<Vectors, WeightError> {
     let input: Vectors = input.iter().map(|x| normalized(op.norm.as_ref(), x)).collect();
-    let mut product = vec![Vec::new(); input.len()];
+    let mut output = vec![Vec::new(); input.len()];
     for part in op.weights.parts() {
-        append_product(part, &input, &mut product)?;
+        output
+            .iter_mut()
+            .zip(product(part, 0..part.matrix.rows, &input)?)
+            .for_each(|(y, more)| y.extend(more));
     }
     if let Weights::Gated { activation, .. } = op.weights {
-        for y in &mut product {
-            let (gate, up) = y.split_at(y.len() / 2);
-            *y = gate.iter().zip(up).map(|(&gate, up)| activate(activation, gate) * up).collect();
-        }
+        output
+            .iter_mut()
+            .for_each(|y| *y = gated(activation, &y[..y.len() / 2], &y[y.len() / 2..]));
     }
-    if op.accumulate {
-        product.iter_mut().flatten().zip(output.iter().flatten()).for_each(|(y, old)| *y += old);
+    if let Some(cap) = op.cap {
+        // Subtracting `y` from itself keeps an overflow from passing as the cap.
+        #[expect(clippy::eq_op)]
+        output.iter_mut().flatten().for_each(|y| *y = cap * (*y / cap).tanh() + (*y - *y));
     }
-    Ok(product)
+    Ok(output)
 }
 
-fn append_product(
+pub(super) fn product(
     linear: &Linear,
+    rows: Range<usize>,
     input: &Vectors,
-    product: &mut Vectors,
-) -> Result<(), WeightError> {
-    for row in 0..linear.matrix.rows {
+) -> Result<Vectors, WeightError> {
+    let mut output = vec![Vec::new(); input.len()];
+    for row in rows.filter(|_| !input.is_empty()) {
         let weights = linear.matrix.decode(row..row + 1)?;
         let bias = linear.bias.as_ref().map_or(0.0, |bias| bias[row]);
-        input.iter().zip(product.iter_mut()).for_each(|(x, y)| y.push(dot(&weights, x) + bias));
+        input.iter().zip(&mut output).for_each(|(x, y)| y.push(dot(&weights, x) + bias));
     }
-    Ok(())
-}
-
-fn activate(activation: Activation, x: f32) -> f32 {
-    match activation {
-        Activation::Silu => x / (1.0 + (-x).exp()),
-    }
+    Ok(output)
 }
