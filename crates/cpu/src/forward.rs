@@ -34,7 +34,11 @@ pub(crate) struct Loaded<C> {
 }
 
 impl<C: Core> Loaded<C> {
-    pub fn footprint(program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
+    pub fn footprint(
+        c: C,
+        program: &Program,
+        capacity: &Capacity,
+    ) -> Result<Footprint, BackendError> {
         let mut tokens = capacity.prompt_tokens + capacity.outputs;
         let (mut values, mut inputs, mut launches) = (vec![0; program.widths().len()], 0, 0);
         for op in program.ops() {
@@ -51,7 +55,7 @@ impl<C: Core> Loaded<C> {
             values[value] = values[value].max(tokens * program.widths()[value] * size_of::<f32>());
         }
         Ok(Footprint {
-            weights: Layout::<C>::new(program)?.bytes as u64,
+            weights: Layout::new(c, program)?.bytes as u64,
             scratch: (values.iter().sum::<usize>() + inputs) as u64,
             page: (Sheets::plan(program).1 * size_of::<f16>()) as u64,
             launches,
@@ -73,7 +77,7 @@ impl<C: Core> Loaded<C> {
             c,
             program: program.clone(),
             cache: reserve(capacity.pages.saturating_mul(page * size_of::<f16>()))?,
-            store: Store::load(Layout::new(program)?, &mut pool, progress)?,
+            store: Store::load(Layout::new(c, program)?, &mut pool, progress)?,
             pool,
             sheets,
             values: vec![Vec::new(); program.widths().len()],

@@ -148,7 +148,7 @@ impl<C: Core> Loader for C {
     }
 
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
-        Loaded::<C>::footprint(program, capacity)
+        Loaded::footprint(*self, program, capacity)
     }
 
     fn load(

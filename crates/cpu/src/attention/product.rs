@@ -76,8 +76,10 @@ impl Product<'_> {
         for inner in 0..count {
             let start = (self.inner.start + inner) * self.width + column;
             let right: &[u8] = bytemuck::cast_slice(&self.right[start..start + columns]);
+            // Patches take turns at `right`'s rows, but fetch in the order of memory.
+            let ahead = self.ahead.wrapping_add(column * count + inner * columns).cast::<u8>();
             for line in (0..right.len()).step_by(CACHE_LINE) {
-                c.prefetch(self.ahead.wrapping_add(start).cast::<u8>().wrapping_add(line));
+                c.prefetch(ahead.wrapping_add(line));
             }
             for vector in 0..VECTORS {
                 let right = c.load_f16(&right[2 * vector * C::LANES..]);

@@ -1,8 +1,8 @@
 //! AVX-512 with VNNI.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
-use super::Core;
+use super::{Bf16Dot, Core};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -20,6 +20,25 @@ impl Avx512 {
 
 define_pinned!("avx512f", __m512i, zmm_reg);
 
+/// The intrinsic could not be inlined into kernels that are compiled without its feature.
+///
+/// # Safety
+///
+/// The processor must have AVX-512 BF16.
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn dpbf16(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
+    // SAFETY: the caller vouches for the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vdpbf16ps {}, {}, {}",
+            inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 impl Core for Avx512 {
     type Floats = __m512;
     type Words = __m512i;
@@ -35,6 +54,16 @@ impl Core for Avx512 {
         }
         // SAFETY: `detect` saw these features.
         unsafe { enabled(kernel) }
+    }
+
+    fn bf16_dot(self) -> Option<Bf16Dot> {
+        is_x86_feature_detected!("avx512bf16").then_some(Bf16Dot(()))
+    }
+
+    #[inline(always)]
+    fn dot_bf16(self, _: Bf16Dot, sums: __m512, a: __m512i, b: __m512i) -> __m512 {
+        // SAFETY: the proof comes from `bf16_dot`.
+        unsafe { dpbf16(sums, a, b) }
     }
 
     intrinsics! {

@@ -47,6 +47,10 @@ pub(crate) const CACHE_LINE: usize = 64;
 /// The most lanes of any core.
 pub(crate) const MAX_LANES: usize = 16;
 
+/// Proof that a core has [`Core::dot_bf16`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bf16Dot(());
+
 /// An instruction set. A value of it proves that this processor has the instructions.
 ///
 /// Loads and stores use the start of their slice, and panic if it is too short.
@@ -115,4 +119,20 @@ pub(crate) trait Core: Copy + Send + Sync + 'static {
 
     /// The value of sums that have seen all of their input.
     fn dot_total(self, bits: usize, sums: Self::Words) -> Self::Floats;
+
+    /// Whether this processor has an optional instruction for [`Self::dot_bf16`].
+    fn bf16_dot(self) -> Option<Bf16Dot> {
+        None
+    }
+
+    /// Adds to each of `sums` the products of the two bf16 in its word of `a` and of `b`.
+    fn dot_bf16(
+        self,
+        _: Bf16Dot,
+        _sums: Self::Floats,
+        _a: Self::Words,
+        _b: Self::Words,
+    ) -> Self::Floats {
+        unreachable!("this core gives no such proof")
+    }
 }

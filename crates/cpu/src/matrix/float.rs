@@ -1,11 +1,15 @@
-//! Float weights, widened in registers and multiplied in f32.
+//! Float weights. They are widened and multiplied in f32, unless the core multiplies bf16 itself.
 
 use std::ops::Range;
 
 use volano_program::EncodedRows;
 
-use super::{CHUNK, Decoder, ReadAhead, Sums, TILES, input::Exact, tiles_at_once};
-use crate::isa::Core;
+use super::{
+    CHUNK, Decoder, ReadAhead, Sums, TILES,
+    input::{Exact, Rounded},
+    tiles_at_once,
+};
+use crate::isa::{Bf16Dot, Core};
 
 /// A float format. A tile holds the rows of one pair of columns after another.
 pub(super) trait Float: Copy + Send + Sync + 'static {
@@ -99,6 +103,43 @@ impl<F: Float> Decoder for Floats<F> {
                     for tile in 0..count {
                         sums[tile][token] = c.mul_add(weights[tile], x, sums[tile][token]);
                     }
+                }
+            }
+        }
+    }
+}
+
+/// The tiles of [`Bf16`], multiplied a pair at a time by inputs rounded to bf16.
+impl Decoder for Bf16Dot {
+    type Input = Rounded;
+    const COLUMNS: usize = CHUNK;
+    const BYTES: usize = Floats::<Bf16>::BYTES;
+
+    fn pack<C: Core>(rows: &EncodedRows, range: Range<usize>, lane: usize, tile: &mut [u8]) {
+        <Floats<Bf16> as Decoder>::pack::<C>(rows, range, lane, tile);
+    }
+
+    #[inline(always)]
+    fn accumulate<C: Core, const TOKENS: usize>(
+        self,
+        c: C,
+        tiles: &[u8],
+        _: usize,
+        ahead: ReadAhead,
+        x: &[Rounded; TOKENS],
+        sums: &mut Sums<C, TOKENS>,
+    ) {
+        let count = const { tiles_at_once::<C>(TOKENS) };
+        for pair in 0..CHUNK / 2 {
+            ahead.fetch(c, pair, CHUNK / 2);
+            let mut weights = [c.splat_word(0); TILES];
+            for (tile, weights) in weights[..count].iter_mut().enumerate() {
+                *weights = c.load_words(&tiles[(tile * CHUNK / 2 + pair) * 4 * C::LANES..]);
+            }
+            for token in 0..TOKENS {
+                let x = c.splat_word(x[token].0[pair]);
+                for tile in 0..count {
+                    sums[tile][token] = c.dot_bf16(self, sums[tile][token], weights[tile], x);
                 }
             }
         }

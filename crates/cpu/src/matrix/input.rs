@@ -3,6 +3,7 @@
 use std::{iter, ops::Range};
 
 use bytemuck::Zeroable;
+use half::bf16;
 use volano_program::Norm;
 
 use super::CHUNK;
@@ -46,6 +47,30 @@ impl Input for Exact {
 
     fn all(inputs: &Inputs) -> &[Self] {
         &inputs.exact.chunks
+    }
+}
+
+/// Pairs of bf16.
+#[derive(Clone, Copy, Zeroable)]
+#[repr(align(64))]
+pub(super) struct Rounded(pub [u32; CHUNK / 2]);
+
+impl Input for Rounded {
+    #[inline(always)]
+    fn new<C: Core>(_: C, x: &[f32; CHUNK]) -> Self {
+        let mut rounded = [bf16::ZERO; CHUNK];
+        for (rounded, &x) in rounded.iter_mut().zip(x) {
+            *rounded = bf16::from_f32(x);
+        }
+        Self(bytemuck::cast(rounded))
+    }
+
+    fn request(inputs: &mut Inputs) {
+        inputs.rounded.wanted = true;
+    }
+
+    fn all(inputs: &Inputs) -> &[Self] {
+        &inputs.rounded.chunks
     }
 }
 
@@ -101,6 +126,7 @@ impl Input for Quantized {
 pub(crate) struct Inputs {
     chunks_per_token: usize,
     exact: Form<Exact>,
+    rounded: Form<Rounded>,
     quantized: Form<Quantized>,
 }
 
@@ -129,7 +155,7 @@ impl<I: Input> Form<I> {
 impl Inputs {
     /// The most bytes that a token of `width` elements takes.
     pub fn token_bytes(width: usize) -> usize {
-        width.div_ceil(CHUNK) * (size_of::<Exact>() + size_of::<Quantized>())
+        width.div_ceil(CHUNK) * (size_of::<Exact>() + size_of::<Rounded>() + size_of::<Quantized>())
     }
 
     /// Fills the requested forms from the tokens in `x`.
@@ -144,15 +170,19 @@ impl Inputs {
         let (tokens, chunks) = (x.len() / width, width.div_ceil(CHUNK));
         self.chunks_per_token = chunks;
         let exact = self.exact.room(tokens * chunks);
+        let rounded = self.rounded.room(tokens * chunks);
         let quantized = self.quantized.room(tokens * chunks);
         pool.run(panels::<C>(tokens).count(), |tasks| {
             let mut normed = vec![[0.0; CHUNK]; chunks];
             for panel in panels::<C>(tokens).take(tasks.end).skip(tasks.start) {
                 let range = panel.start * chunks..panel.end * chunks;
                 // SAFETY: panels do not overlap, and each is one task.
-                let (mut exact, mut quantized) = unsafe {
-                    let exact = exact.as_ref().map(|all| all.part(range.clone()));
-                    (exact, quantized.as_ref().map(|all| all.part(range)))
+                let (mut exact, mut rounded, mut quantized) = unsafe {
+                    (
+                        exact.as_ref().map(|all| all.part(range.clone())),
+                        rounded.as_ref().map(|all| all.part(range.clone())),
+                        quantized.as_ref().map(|all| all.part(range)),
+                    )
                 };
                 for (index, token) in panel.clone().enumerate() {
                     c.run(
@@ -161,6 +191,7 @@ impl Inputs {
                             let out = &mut normed.as_flattened_mut()[..width];
                             normalize(c, norm, &x[token * width..][..width], out);
                             interleave(c, &normed, index, exact.as_deref_mut());
+                            interleave(c, &normed, index, rounded.as_deref_mut());
                             interleave(c, &normed, index, quantized.as_deref_mut());
                         },
                     );

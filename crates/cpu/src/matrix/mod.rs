@@ -11,7 +11,7 @@ mod input;
 mod integer;
 mod store;
 
-use std::ops::Range;
+use std::{hint, ops::Range};
 
 use volano_program::{EncodedRows, Encoding, FloatType};
 
@@ -27,6 +27,8 @@ const TILES: usize = 4;
 const CHUNK: usize = 32;
 /// The most tokens in a panel.
 const MAX_PANEL: usize = 8;
+/// How far ahead of the kernel weights are fetched, at least.
+const READ_AHEAD_BYTES: usize = 4096;
 
 /// For each token of a panel, an output for each row of a strip.
 pub(crate) type Products = [[f32; TILES * MAX_LANES]; MAX_PANEL];
@@ -52,12 +54,6 @@ struct ReadAhead {
 }
 
 impl ReadAhead {
-    /// How many bytes ahead to be: whole blocks, so that a pass over some of a strip's tiles
-    /// fetches the same ones. Such passes, which large panels make, cover the distance sooner.
-    const fn distance(tokens: usize, block_bytes: usize) -> usize {
-        usize::next_multiple_of(if tokens <= 2 { 4 << 10 } else { 16 << 10 }, block_bytes)
-    }
-
     #[inline(always)]
     fn fetch<C: Core>(self, c: C, part: usize, parts: usize) {
         let lines = self.bytes.div_ceil(CACHE_LINE);
@@ -114,11 +110,14 @@ pub(crate) trait Kernel<C>: Send + Sync {
     );
 }
 
-fn kernel<C: Core>(encoding: Encoding) -> Option<Box<dyn Kernel<C>>> {
+fn kernel<C: Core>(c: C, encoding: Encoding) -> Option<Box<dyn Kernel<C>>> {
     Some(match encoding {
         Encoding::Float(FloatType::F32) => Box::new(Floats(float::F32)),
         Encoding::Float(FloatType::F16) => Box::new(Floats(float::F16)),
-        Encoding::Float(FloatType::Bf16) => Box::new(Floats(float::Bf16)),
+        Encoding::Float(FloatType::Bf16) => match c.bf16_dot() {
+            Some(dot) => Box::new(dot),
+            None => Box::new(Floats(float::Bf16)),
+        },
         Encoding::Integer(e) if !e.offsets && 2 * u32::from(e.zero) != 1 << e.bits => return None,
         Encoding::Integer(e) => match (e.bits, e.group, e.offsets, e.two_level) {
             (4, 32, false, false) => Box::new(Integers::<4, 32, false, false> { zero: e.zero }),
@@ -185,26 +184,28 @@ fn multiply<C: Core, D: Decoder, const TOKENS: usize>(
             let (tile_bytes, chunks) = (D::BYTES * C::LANES, D::COLUMNS / CHUNK);
             let block_bytes = TILES * tile_bytes;
             let chunk_bytes = tiles * tile_bytes / chunks;
-            let distance = const { ReadAhead::distance(TOKENS, TILES * D::BYTES * C::LANES) };
-            for first in (0..TILES).step_by(tiles) {
-                let mut sums = [[c.splat(0.0); TOKENS]; TILES];
-                if D::COLUMNS > CHUNK && tiles * TOKENS >= C::SUMS {
-                    // Its address escapes, so it stays in memory and leaves the registers to the decoder.
-                    std::hint::black_box(&mut sums);
-                }
-                let x = x.as_chunks::<TOKENS>().0.chunks_exact(chunks);
-                for (block, x) in strip.chunks_exact(block_bytes).zip(x) {
-                    let block = &block[first * tile_bytes..][..tiles * tile_bytes];
+            // A block's tiles are read side by side, so fetching stays whole blocks ahead.
+            let distance = READ_AHEAD_BYTES.next_multiple_of(block_bytes);
+            let mut passes = [[[c.splat(0.0); TOKENS]; TILES]; TILES];
+            let x = x.as_chunks::<TOKENS>().0.chunks_exact(chunks);
+            for (block, x) in strip.chunks_exact(block_bytes).zip(x) {
+                for (pass, sums) in passes[..TILES / tiles].iter_mut().enumerate() {
+                    if tiles < TILES {
+                        // With its address out, the array stays in memory, and leaves the registers
+                        // to the decoder.
+                        hint::black_box(&mut *sums);
+                    }
+                    let block = &block[pass * tiles * tile_bytes..][..tiles * tile_bytes];
                     for (chunk, x) in (0..chunks).zip(x) {
                         let start = block.as_ptr().wrapping_add(distance + chunk * chunk_bytes);
                         let ahead = ReadAhead { start, bytes: chunk_bytes };
-                        decoder.accumulate(c, block, chunk, ahead, x, &mut sums);
+                        decoder.accumulate(c, block, chunk, ahead, x, sums);
                     }
                 }
-                for (tile, sums) in sums[..tiles].iter().enumerate() {
-                    for (sum, out) in sums.iter().zip(&mut *out) {
-                        c.store(*sum, &mut out[(first + tile) * C::LANES..]);
-                    }
+            }
+            for tile in 0..TILES {
+                for (sum, out) in passes[tile / tiles][tile % tiles].iter().zip(&mut *out) {
+                    c.store(*sum, &mut out[tile * C::LANES..]);
                 }
             }
         },

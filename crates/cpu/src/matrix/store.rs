@@ -27,7 +27,7 @@ struct Place<C> {
 }
 
 impl<C: Core> Layout<C> {
-    pub fn new(program: &Program) -> Result<Self, BackendError> {
+    pub fn new(c: C, program: &Program) -> Result<Self, BackendError> {
         let mut layout = Self { places: Vec::new(), by_identity: HashMap::new(), bytes: 0 };
         // An embedding reads its few rows from their source.
         for op in program.ops().iter().filter(|op| !matches!(op, Op::Embed(_))) {
@@ -35,11 +35,12 @@ impl<C: Core> Layout<C> {
                 if layout.by_identity.contains_key(&matrix.identity()) {
                     continue;
                 }
-                let kernel = kernel(matrix.encoding).ok_or_else(|| BackendError::Unsupported {
-                    device: "cpu".to_owned(),
-                    op: op.name(),
-                    reason: format!("it has no kernel for {} weights", matrix.encoding),
-                })?;
+                let kernel =
+                    kernel(c, matrix.encoding).ok_or_else(|| BackendError::Unsupported {
+                        device: "cpu".to_owned(),
+                        op: op.name(),
+                        reason: format!("it has no kernel for {} weights", matrix.encoding),
+                    })?;
                 let strip_bytes = kernel.strip_bytes(matrix.columns);
                 let size = matrix.rows.div_ceil(strip_rows::<C>()).saturating_mul(strip_bytes);
                 let bytes = layout.bytes..layout.bytes.saturating_add(size);
