@@ -46,7 +46,7 @@ impl<'a> Decoder<'a> {
         let qkv = program.value((heads + 2 * kv_heads) * head_width);
         let attended = program.value(heads * head_width);
         let gated = program.value(settings.mlp_width);
-        program.push(Op::Embed(Embed { table, output: residual }));
+        program.push(Op::Embed(Embed { table, scale: 1.0, output: residual }));
         Ok(Self { settings, modules, positions, program, head, residual, qkv, attended, gated })
     }
 
@@ -69,16 +69,18 @@ impl<'a> Decoder<'a> {
             options.head_norms.then(|| self.modules.norm(&name(module), head_width)).transpose()
         });
         self.program.push(Op::Attention(Attention {
-            input: self.qkv,
-            output: self.attended,
-            heads,
-            kv_heads,
-            head_width,
             query_norm: query_norm?,
             key_norm: key_norm?,
-            rotary: self.positions.rotary.clone(),
             scale: (head_width as f64).powf(-0.5) as f32,
             window: options.window,
+            ..Attention::new(
+                self.qkv,
+                self.attended,
+                heads,
+                kv_heads,
+                head_width,
+                self.positions.rotary.clone(),
+            )
         }));
 
         let shape = [width, heads * head_width];
@@ -113,13 +115,13 @@ impl<'a> Decoder<'a> {
     /// Norms a stream and projects it.
     fn read(&mut self, input: Value, norm: Norm, weights: Weights, output: Value) {
         let norm = Some(norm);
-        self.program.push(Op::Project(Project { input, norm, weights, output, accumulate: false }));
+        self.program.push(Op::Project(Project { norm, ..Project::new(input, weights, output) }));
     }
 
     /// Projects a value onto the residual stream.
     fn add(&mut self, input: Value, linear: Linear) {
         let (weights, output) = (Weights::Stacked(vec![linear]), self.residual);
-        let op = Project { input, norm: None, weights, output, accumulate: true };
+        let op = Project { accumulate: true, ..Project::new(input, weights, output) };
         self.program.push(Op::Project(op));
     }
 }

@@ -60,8 +60,9 @@ impl Expected {
             embeddings: Vec::new(),
             output: Output::Score(self.tokens[1..][positions.clone()].to_vec()),
         };
-        let pages = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
-        let row = Row { slot: SlotId(0), pages, input: Input::Given(given) };
+        let pages: Vec<_> = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
+        let row =
+            Row { slot: SlotId(0), window_pages: pages.clone(), pages, input: Input::Given(given) };
         backend.forward(&Step { rows: vec![row] }).unwrap();
         let logits = backend.logits().unwrap();
         backend.sample(&[]).unwrap();
@@ -87,6 +88,8 @@ fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
     let capacity = Capacity {
         slots: 1,
         pages: 4,
+        window_pages: 4,
+        snapshots: 0,
         context: 256,
         prompt_tokens: 256,
         outputs: 256,
