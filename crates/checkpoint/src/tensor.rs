@@ -18,7 +18,7 @@ pub(crate) type Tensors = BTreeMap<String, Arc<Tensor>>;
 pub(crate) enum Layout {
     Float(FloatType),
     Blocks {
-        encoding: volano_program::IntegerEncoding,
+        encoding: volano_program::Grouped,
         bytes: usize,
         /// Appends whole blocks.
         unpack: fn(&[u8], &mut EncodedRows),
@@ -50,7 +50,7 @@ impl Layout {
     fn encoding(self) -> Encoding {
         match self {
             Self::Float(float) => Encoding::Float(float),
-            Self::Blocks { encoding, .. } => Encoding::Integer(encoding),
+            Self::Blocks { encoding, .. } => Encoding::Grouped(encoding),
         }
     }
 

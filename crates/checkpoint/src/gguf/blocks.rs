@@ -5,14 +5,14 @@
 use std::array::from_fn;
 
 use half::f16;
-use volano_program::{EncodedRows, FloatType, IntegerEncoding};
+use volano_program::{Code, EncodedRows, FloatType, Grouped, Offset, Scale};
 
 use crate::tensor::{Layout, UnknownType};
 
 macro_rules! blocks {
-    ($encoding:ident($bits:literal), $bytes:literal, $unpack:ident) => {
+    ($encoding:expr, $bytes:literal, $unpack:ident) => {
         Layout::Blocks {
-            encoding: IntegerEncoding::$encoding($bits),
+            encoding: $encoding,
             bytes: $bytes,
             unpack: |bytes, out| {
                 bytes.as_chunks::<$bytes>().0.iter().for_each(|block| $unpack(block, out))
@@ -21,17 +21,28 @@ macro_rules! blocks {
     };
 }
 
+const IQ4_NL: Grouped = Grouped::scaled(Code::Iq4, 32, FloatType::F16);
+pub(crate) const MXFP4: Grouped =
+    Grouped { code: Code::Fp4, group: 32, scale: Scale::PowerOfTwo, offset: Offset::None };
+
 /// By type id.
-const READABLE: [(u32, Layout); 9] = [
+const READABLE: [(u32, Layout); 16] = [
     (0, Layout::Float(FloatType::F32)),
     (1, Layout::Float(FloatType::F16)),
     (30, Layout::Float(FloatType::Bf16)),
-    (8, blocks!(symmetric(8), 34, q8_0)),
-    (2, blocks!(symmetric(4), 18, q4_0)),
-    (6, blocks!(symmetric(5), 22, q5_0)),
-    (12, blocks!(two_level_affine(4), 144, q4_k)),
-    (13, blocks!(two_level_affine(5), 176, q5_k)),
-    (14, blocks!(two_level_symmetric(6), 210, q6_k)),
+    (8, blocks!(Grouped::symmetric(8), 34, q8_0)),
+    (2, blocks!(Grouped::symmetric(4), 18, q4_0)),
+    (3, blocks!(Grouped::affine(4, 32, FloatType::F16), 20, q4_1)),
+    (6, blocks!(Grouped::symmetric(5), 22, q5_0)),
+    (7, blocks!(Grouped::affine(5, 32, FloatType::F16), 24, q5_1)),
+    (10, blocks!(Grouped::two_level_affine(2), 84, q2_k)),
+    (11, blocks!(Grouped::two_level_symmetric(3), 110, q3_k)),
+    (12, blocks!(Grouped::two_level_affine(4), 144, q4_k)),
+    (13, blocks!(Grouped::two_level_affine(5), 176, q5_k)),
+    (14, blocks!(Grouped::two_level_symmetric(6), 210, q6_k)),
+    (20, blocks!(IQ4_NL, 18, q4_0)),
+    (23, blocks!(Grouped { scale: Scale::TwoLevel, ..IQ4_NL }, 136, iq4_xs)),
+    (39, blocks!(MXFP4, 17, mxfp4)),
 ];
 
 /// In order of id, with a dash for each id that is retired.
@@ -55,15 +66,91 @@ fn q8_0(block: &[u8; 34], out: &mut EncodedRows) {
     out.codes.extend(block[2..].iter().map(|code| code ^ 0x80));
 }
 
-/// A scale, then nibbles.
+/// A scale, then nibbles. IQ4_NL is laid out alike.
 fn q4_0(block: &[u8; 18], out: &mut EncodedRows) {
     out.scales.push(half_at(block, 0));
-    out.codes.extend(block[2..].iter().map(|pair| pair & 15));
-    out.codes.extend(block[2..].iter().map(|pair| pair >> 4));
+    nibbles(&block[2..], out);
 }
 
-/// A scale, each code's fifth bit, then nibbles.
+/// A scale, an offset, then nibbles.
+fn q4_1(block: &[u8; 20], out: &mut EncodedRows) {
+    out.scales.push(half_at(block, 0));
+    out.offsets.push(half_at(block, 2));
+    nibbles(&block[4..], out);
+}
+
+/// A scale, then five-bit codes.
 fn q5_0(block: &[u8; 22], out: &mut EncodedRows) {
+    out.scales.push(half_at(block, 0));
+    five_bits(&block[2..], out);
+}
+
+/// A scale, an offset, then five-bit codes.
+fn q5_1(block: &[u8; 24], out: &mut EncodedRows) {
+    out.scales.push(half_at(block, 0));
+    out.offsets.push(half_at(block, 2));
+    five_bits(&block[4..], out);
+}
+
+/// An exponent, then nibbles. GGUF has no negative zero.
+fn mxfp4(block: &[u8; 17], out: &mut EncodedRows) {
+    out.scale_multiples.push(block[0]);
+    let unsigned_zero = |code: u8| if code == 8 { 0 } else { code };
+    out.codes.extend(block[1..].iter().map(|pair| unsigned_zero(pair & 15)));
+    out.codes.extend(block[1..].iter().map(|pair| unsigned_zero(pair >> 4)));
+}
+
+/// A scale, the top two and the low four bits of each group's multiple plus 32, then nibbles.
+fn iq4_xs(block: &[u8; 136], out: &mut EncodedRows) {
+    out.scales.push(half_at(block, 0));
+    out.scale_multiples.extend((0..8).map(|i| {
+        let (low, high) = (block[4 + i / 2] >> (i % 2 * 4), block[2 + i / 4] >> (i % 4 * 2));
+        (low & 15 | (high & 3) << 4).wrapping_sub(32)
+    }));
+    block[8..].as_chunks::<16>().0.iter().for_each(|pairs| nibbles(pairs, out));
+}
+
+/// Each group's two multiples in a byte, 32 bytes for each four runs of 32 codes, then a scale and
+/// a minimum.
+fn q2_k(block: &[u8; 84], out: &mut EncodedRows) {
+    out.scales.push(half_at(block, 80));
+    out.offsets.push(-half_at(block, 82));
+    out.scale_multiples.extend(block[..16].iter().map(|pair| pair & 15));
+    out.offset_multiples.extend(block[..16].iter().map(|pair| pair >> 4));
+    for quads in block[16..80].as_chunks::<32>().0 {
+        for run in 0..4 {
+            out.codes.extend(quads.iter().map(|quad| quad >> (2 * run) & 3));
+        }
+    }
+}
+
+/// 32 bytes in which bit `r` is the third bit of run `r`, low bits as in Q2_K, the low four and the
+/// top two bits of each group's multiple plus 32, then the scale.
+fn q3_k(block: &[u8; 110], out: &mut EncodedRows) {
+    out.scales.push(half_at(block, 108));
+    out.scale_multiples.extend((0..16).map(|i| {
+        let (low, high) = (block[96 + i % 8] >> (i / 8 * 4), block[104 + i % 4] >> (i / 4 * 2));
+        (low & 15 | (high & 3) << 4).wrapping_sub(32)
+    }));
+    let (thirds, quads) = (&block[..32], block[32..96].as_chunks::<32>().0);
+    for run in 0..8 {
+        let (shift, bit) = (run % 4 * 2, 1 << run);
+        let bytes = quads[run / 4].iter().zip(thirds);
+        out.codes
+            .extend(bytes.map(|(low, high)| low >> shift & 3 | u8::from(high & bit != 0) << 2));
+    }
+}
+
+/// All the low nibbles, then all the high ones.
+#[inline(always)]
+fn nibbles(pairs: &[u8], out: &mut EncodedRows) {
+    out.codes.extend(pairs.iter().map(|pair| pair & 15));
+    out.codes.extend(pairs.iter().map(|pair| pair >> 4));
+}
+
+/// The fifth bit of each of 32 codes, then their nibbles.
+#[inline(always)]
+fn five_bits(bytes: &[u8], out: &mut EncodedRows) {
     const FIFTH_BITS: [u64; 256] = {
         let mut table = [0; 256];
         let mut index = 0;
@@ -74,11 +161,10 @@ fn q5_0(block: &[u8; 22], out: &mut EncodedRows) {
         }
         table
     };
-    out.scales.push(half_at(block, 0));
-    let nibbles = block[6..].as_chunks::<8>().0;
+    let nibbles = bytes[4..].as_chunks::<8>().0;
     let eights: [[u8; 8]; 4] = from_fn(|i| {
         let low = u64::from_le_bytes(nibbles[i % 2]) >> (i / 2 * 4) & 0x0f0f_0f0f_0f0f_0f0f;
-        (low | FIFTH_BITS[usize::from(block[2 + i])]).to_le_bytes()
+        (low | FIFTH_BITS[usize::from(bytes[i])]).to_le_bytes()
     });
     out.codes.extend_from_slice(eights.as_flattened());
 }
@@ -86,10 +172,7 @@ fn q5_0(block: &[u8; 22], out: &mut EncodedRows) {
 /// Scales and offsets, then 32 bytes for each two groups: one in the low nibbles, one in the high.
 fn q4_k(block: &[u8; 144], out: &mut EncodedRows) {
     two_level_affine(block, out);
-    for pairs in block[16..].as_chunks::<32>().0 {
-        out.codes.extend(pairs.iter().map(|pair| pair & 15));
-        out.codes.extend(pairs.iter().map(|pair| pair >> 4));
-    }
+    block[16..].as_chunks::<32>().0.iter().for_each(|pairs| nibbles(pairs, out));
 }
 
 /// As Q4_K, with 32 bytes before the nibbles in which bit `g` is the fifth bit of group `g`.
@@ -108,7 +191,7 @@ fn q5_k(block: &[u8; 176], out: &mut EncodedRows) {
 /// block spreads its four runs of 32 codes over 64 bytes of nibbles and 32 of high bits.
 fn q6_k(block: &[u8; 210], out: &mut EncodedRows) {
     out.scales.push(half_at(block, 208));
-    out.scale_multiples.extend(block[192..208].iter().map(|byte| byte.cast_signed()));
+    out.scale_multiples.extend_from_slice(&block[192..208]);
     let (nibbles, highs) = block[..192].as_chunks::<32>().0.split_at(4);
     for half in 0..2 {
         for run in 0..4 {
@@ -134,10 +217,10 @@ fn two_level_affine(block: &[u8], out: &mut EncodedRows) {
             byte => block[8 + i] >> shift & 15 | byte >> 6 << 4,
         })
     };
-    out.scale_multiples.extend(multiples(4, 0).map(u8::cast_signed));
+    out.scale_multiples.extend(multiples(4, 0));
     out.offset_multiples.extend(multiples(8, 4));
 }
 
-fn half_at(block: &[u8], at: usize) -> f16 {
-    f16::from_le_bytes([block[at], block[at + 1]])
+fn half_at(block: &[u8], at: usize) -> f32 {
+    f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }

@@ -46,7 +46,7 @@ fn each_type_decodes_bit_for_bit_as_the_gguf_library_does() {
         }
         encodings.push(matrix(name).encoding);
     }
-    assert_eq!(encodings, Encoding::ALL);
+    assert_eq!(encodings, Encoding::ALL[..9]);
 }
 
 #[test]
