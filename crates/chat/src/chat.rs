@@ -43,6 +43,11 @@ impl Chat {
         Ok(Reply::new(stream, transcript, prompt_tokens))
     }
 
+    /// How many tokens [`Self::submit`] would give the model for `prompt`.
+    pub fn count_tokens(&self, prompt: &Prompt) -> Result<usize, RequestError> {
+        Ok(self.codec.encode(prompt)?.len())
+    }
+
     /// The model's tokenizer, template and defaults.
     pub fn codec(&self) -> &Codec {
         &self.codec

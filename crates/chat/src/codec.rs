@@ -105,6 +105,7 @@ impl Codec {
         let rendered = self.render(&Conversation {
             messages: vec![Message::user("Hello"), Message::assistant(ANSWER)],
             variables: Map::from_iter([("add_generation_prompt".to_owned(), false.into())]),
+            ..Conversation::default()
         });
         let rendered = rendered.ok()?;
         let ending = rendered.rsplit_once(ANSWER)?.1.trim_start();

@@ -50,4 +50,42 @@ pub enum RequestError {
     TooManyStops(usize),
     #[error("a stop string has {0} bytes, but must have 1 to {limit}", limit = Request::MAX_STOP_BYTES)]
     StopLength(usize),
+    #[error("tool_choice names {0:?}, which is not among the tools")]
+    UnknownTool(String),
+    #[error("tool_choice requires a call, but there are no tools")]
+    NoTools,
+    #[error("{field} cannot be enforced: {cause}")]
+    Grammar { field: String, cause: String },
+}
+
+/// What a caller can do about a [`RequestError`]. A failure after a request was accepted is an
+/// [`volano_engine::EngineError`] instead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// Mend the request.
+    BadRequest,
+    /// Shorten the prompt.
+    ContextOverflow {
+        /// Tokens in the prompt.
+        tokens: usize,
+        /// Tokens that the context holds.
+        context: usize,
+    },
+    /// Try again later.
+    QueueFull,
+    /// Nothing: the engine has failed.
+    EngineFailure,
+}
+
+impl RequestError {
+    /// Which kind of refusal this is.
+    pub fn refusal(&self) -> Refusal {
+        use volano_engine::RequestError as Engine;
+        match *self {
+            Self::Engine(Engine::PromptTooLong { tokens, context }) => {
+                Refusal::ContextOverflow { tokens, context }
+            }
+            _ => Refusal::BadRequest,
+        }
+    }
 }

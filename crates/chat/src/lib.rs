@@ -5,6 +5,7 @@
 
 mod chat;
 mod codec;
+mod conversation;
 mod error;
 mod reply;
 mod request;
@@ -13,7 +14,8 @@ mod tokenizer;
 
 pub use chat::Chat;
 pub use codec::Codec;
-pub use error::{RequestError, TemplateError, TokenizerError};
+pub use conversation::{Conversation, Message, Role, Tool, ToolCall, ToolChoice};
+pub use error::{Refusal, RequestError, TemplateError, TokenizerError};
 pub use reply::{Event, Finish, FinishReason, Reply};
-pub use request::{Conversation, Message, Prompt, Request, Role, SamplingOptions};
+pub use request::{Prompt, Request, ResponseFormat, SamplingOptions};
 pub use tokenizer::Tokenizer;

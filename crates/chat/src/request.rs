@@ -1,14 +1,17 @@
 //! What a caller asks for.
 
-use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 use volano_program::{Sampling, TokenId};
+
+use crate::{Conversation, Message};
 
 /// A prompt, and how to answer it.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// What to answer or continue.
     pub prompt: Prompt,
+    /// What the text must look like, which a grammar enforces.
+    pub format: ResponseFormat,
     /// Changes to the model's own sampling settings.
     pub sampling: SamplingOptions,
     /// The longest reply. It also ends when the context is full.
@@ -57,66 +60,26 @@ impl Default for Prompt {
     }
 }
 
-/// All that a chat template is given.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Conversation {
-    /// Oldest first.
-    pub messages: Vec<Message>,
-    /// More variables for the template, such as `enable_thinking`.
-    pub variables: Map<String, Value>,
-}
-
-impl FromIterator<Message> for Conversation {
-    fn from_iter<I: IntoIterator<Item = Message>>(messages: I) -> Self {
-        Self { messages: messages.into_iter().collect(), variables: Map::new() }
-    }
-}
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Message {
-    /// Who speaks.
-    pub role: Role,
-    /// What they say.
-    pub content: String,
-    /// Other fields that the template reads, such as `name` or `reasoning_content`.
-    pub fields: Map<String, Value>,
-}
-
-impl Message {
-    /// A message with nothing but text.
-    pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), fields: Map::new() }
-    }
-
-    /// Instructions for the model.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self::new(Role::System, content)
-    }
-
-    /// What the user said.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self::new(Role::User, content)
-    }
-
-    /// What the model replied.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self::new(Role::Assistant, content)
-    }
-}
-
-/// The speaker of a [`Message`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    /// Whoever instructs the model.
-    System,
-    /// Whoever talks to it.
-    User,
-    /// The model.
-    Assistant,
-    /// A tool that the model called.
-    Tool,
+/// What the text of a reply must look like. Reasoning comes before it, and is free.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ResponseFormat {
+    /// Anything.
+    #[default]
+    Text,
+    /// Any JSON object.
+    JsonObject,
+    /// JSON that fits a schema.
+    JsonSchema {
+        /// The schema.
+        schema: Value,
+        /// Whether to refuse a keyword that cannot be enforced. Otherwise only that keyword is
+        /// left to the model.
+        strict: bool,
+    },
+    /// A whole match of a regular expression, in the syntax of the `regex` crate.
+    Regex(String),
+    /// A sentence of a grammar, in llguidance's dialect of Lark.
+    Lark(String),
 }
 
 /// The settings of [`Sampling`], where `None` keeps the model's default.

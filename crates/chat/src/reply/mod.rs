@@ -27,8 +27,31 @@ pub enum Event {
     PromptLogprobs(Vec<Token>),
     /// The next token of the reply with its log probability, ahead of any text that it adds.
     Token(Token),
+    /// More of the model's reasoning, never empty.
+    Reasoning(String),
     /// More of the reply, never empty. It leaves out special tokens and stop strings.
     Text(String),
+    /// The model has begun a tool call. No other text comes until the call is over.
+    CallStart {
+        /// How many calls came before it in this reply.
+        index: usize,
+        /// A fresh id: nine letters and digits, which every template takes.
+        id: String,
+        /// The whole name of the tool.
+        name: String,
+    },
+    /// More of a call's arguments, never empty. Together the pieces are a JSON object.
+    CallArguments {
+        /// The call.
+        index: usize,
+        /// The next piece.
+        json: String,
+    },
+    /// A call is complete. One that the reply's end cuts short never has this event.
+    CallEnd {
+        /// The call.
+        index: usize,
+    },
     /// The reply is over, and nothing follows.
     Finished(Finish),
 }
@@ -38,6 +61,8 @@ pub enum Event {
 pub enum FinishReason {
     /// The model ended its turn.
     EndOfTurn,
+    /// It ended its turn after complete tool calls, and awaits their results.
+    ToolCalls,
     /// It wrote this stop string.
     Stop(String),
     /// It was cut short at the request's `max_tokens`.
@@ -55,6 +80,10 @@ pub struct Finish {
     pub prompt_tokens: usize,
     /// Tokens in the reply, with those that ended it.
     pub generated_tokens: usize,
+    /// Those of `prompt_tokens` that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// Those of `generated_tokens` that were reasoning, with its tags.
+    pub reasoning_tokens: usize,
     /// From submission to the reply's first token.
     pub first_token_time: Duration,
     /// From the reply's first token to its last.
@@ -172,8 +201,15 @@ impl Reply {
     fn end(&mut self, reason: FinishReason, first_token_time: Duration, decode_time: Duration) {
         self.stream = None;
         let Self { prompt_tokens, generated_tokens, .. } = *self;
-        let finish =
-            Finish { reason, prompt_tokens, generated_tokens, first_token_time, decode_time };
+        let finish = Finish {
+            reason,
+            prompt_tokens,
+            generated_tokens,
+            cached_tokens: 0,
+            reasoning_tokens: 0,
+            first_token_time,
+            decode_time,
+        };
         self.emit(Event::Finished(finish));
     }
 

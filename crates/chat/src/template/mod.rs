@@ -78,10 +78,7 @@ impl Input<'_> {
         // Replies show markup such as `<think>` as text, so it must read back as it was written.
         let content = self.text(&message.content, message.role == Role::Assistant);
         let own = [("role".into(), Serde(message.role).into()), ("content".into(), content)];
-        let others = message.fields.iter().filter(|(name, value)| {
-            !value.is_null() && !matches!(name.as_str(), "role" | "content")
-        });
-        Value::from_pairs(own.into_iter().chain(self.fields(others)))
+        Value::from_pairs(own)
     }
 
     fn fields<'j>(
