@@ -35,8 +35,8 @@ pub fn faults_stay_in_their_row(device: &dyn Device) {
         ] {
             case(name, Fault::NotFinite, None, &|seat| seat.row(input.clone()));
         }
-        let first_page = |seat: &Seat| Seat { slot: seat.slot, pages: seat.pages[..1].to_vec() };
-        case("no page to feed into", Fault::BadIndex, None, &|seat| first_page(seat).fed(&[]));
+        let first_page = |seat: &Seat| seat.row_over(1, Input::Fed { drafts: vec![] });
+        case("no page to feed into", Fault::BadIndex, None, &first_page);
         case("an empty mask", Fault::NothingAllowed, Some(vec![]), &|seat| seat.fed(&[]));
         let banned = Some(vec![1 << BANNED]);
         case("a mask of a banned token", Fault::NothingAllowed, banned, &|seat| seat.fed(&[]));
@@ -104,7 +104,11 @@ pub fn malformed_input_is_refused(device: &dyn Device) {
 fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
     let (capacity, unknown) = (rig.capacity, rig.vocabulary as TokenId);
     let sound = || seat.prefill(&[1, 2]);
-    let roomy = Seat { slot: seat.slot, pages: (0..8).map(PageId).collect() };
+    let with_pages = |count| {
+        let windowed = if seat.window_pages.is_empty() { 0 } else { count };
+        Seat { pages: vec![PageId(0); count], window_pages: vec![PageId(0); windowed], ..*seat }
+    };
+    let roomy = with_pages(8);
     let zeros = |kind, count, output| vec![roomy.row(given(kind, 0, &vec![0; count], output))];
     let beyond = Input::Given(given(Kind::Prompt, PAGE_TOKENS - 1, &[1, 2], Output::Sample));
     let outputs = capacity.outputs + 1;
@@ -115,10 +119,7 @@ fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
         ("no such slot", vec![Row { slot: SlotId(capacity.slots as u32), ..sound() }]),
         ("no such page", vec![Row { pages: vec![PageId(capacity.pages as u32)], ..sound() }]),
         ("too few pages", vec![Row { input: beyond, ..sound() }]),
-        (
-            "too many pages",
-            vec![Row { pages: vec![PageId(0); capacity.context / PAGE_TOKENS + 1], ..sound() }],
-        ),
+        ("too many pages", vec![with_pages(capacity.context / PAGE_TOKENS + 1).fed(&[])]),
         ("no such token", vec![seat.prefill(&[unknown])]),
         ("no such draft", vec![seat.fed(&[unknown])]),
         ("no such target", zeros(Kind::Prompt, 1, Output::Score(vec![unknown]))),

@@ -14,7 +14,7 @@ mod sampler;
 mod seeded;
 mod token_loop;
 
-pub use decoder::Decoder;
+pub use decoder::{Decoder, DeltaShape, ExpertShape};
 pub use faults::{faults_stay_in_their_row, malformed_input_is_refused};
 pub use ops::{attention, awkward_shapes, encodings, fused_projections, whole_model};
 pub use same_answer::{same_answer, same_answer_at_published_widths, same_answer_at_scale};

@@ -1,6 +1,6 @@
 //! A loaded back end, with the bookkeeping that the engine would do.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use fastrand::Rng;
 use volano_program::{
@@ -14,6 +14,8 @@ use crate::report::{Checked, ensure};
 pub const CAPACITY: Capacity = Capacity {
     slots: 72,
     pages: 160,
+    window_pages: 150,
+    snapshots: 3,
     context: 4096,
     prompt_tokens: 320,
     outputs: 256,
@@ -25,9 +27,13 @@ pub struct Rig {
     pub backend: Box<dyn Backend>,
     pub capacity: Capacity,
     pub vocabulary: usize,
+    pub prompt_alignment: usize,
     pub rng: Rng,
+    window: Option<usize>,
     free_slots: Vec<SlotId>,
     free_pages: Vec<PageId>,
+    /// Taken from the back, where those that have just left a window go.
+    free_window_pages: VecDeque<PageId>,
 }
 
 /// The slot and pages of one sequence.
@@ -35,6 +41,9 @@ pub struct Rig {
 pub struct Seat {
     pub slot: SlotId,
     pub pages: Vec<PageId>,
+    pub window_pages: Vec<PageId>,
+    /// How many of the first window pages are no longer its own.
+    pub released: usize,
 }
 
 impl Rig {
@@ -46,6 +55,9 @@ impl Rig {
             rng: Rng::with_seed(0),
             free_slots: Vec::new(),
             free_pages: Vec::new(),
+            free_window_pages: VecDeque::new(),
+            prompt_alignment: program.prompt_alignment(),
+            window: program.window(),
         };
         rig.vacate();
         Ok(rig)
@@ -57,14 +69,34 @@ impl Rig {
         self.free_pages = (0..self.capacity.pages as u32).map(PageId).collect();
         self.rng.shuffle(&mut self.free_slots);
         self.rng.shuffle(&mut self.free_pages);
+        self.free_window_pages = (0..self.capacity.window_pages as u32).map(PageId).collect();
+        self.rng.shuffle(self.free_window_pages.make_contiguous());
     }
 
     pub fn admit(&mut self, sequence: &Sequence, positions: usize) -> Checked<Seat> {
         let slot = self.free_slots.pop().ok_or("the test has run out of slots")?;
         let left = self.free_pages.len().checked_sub(positions.div_ceil(PAGE_TOKENS));
         let pages = self.free_pages.split_off(left.ok_or("the test has run out of pages")?);
+        let windowed = pages.iter().filter(|_| self.window.is_some());
+        let window_pages =
+            windowed.map(|_| self.free_window_pages.pop_back()).collect::<Option<_>>();
+        let window_pages = window_pages.ok_or("the test has run out of window pages")?;
         self.backend.admit(slot, sequence)?;
-        Ok(Seat { slot, pages })
+        Ok(Seat { slot, pages, window_pages, released: 0 })
+    }
+
+    /// Readies a seat for a row at `positions`. It gives up the pages behind the window, though
+    /// its rows go on listing them, and each page that it starts is the one last given up.
+    pub fn slide(&mut self, seat: &mut Seat, positions: Range<usize>) {
+        let Some(window) = self.window else { return };
+        let behind = (positions.start + 1).saturating_sub(window) / PAGE_TOKENS;
+        self.free_window_pages.extend(&seat.window_pages[seat.released..behind]);
+        seat.released = behind;
+        let started = positions.start.div_ceil(PAGE_TOKENS)..positions.end.div_ceil(PAGE_TOKENS);
+        for page in &mut seat.window_pages[started] {
+            self.free_window_pages.push_front(*page);
+            *page = self.free_window_pages.pop_back().unwrap_or(*page);
+        }
     }
 
     /// Queues a step without waiting for it.
@@ -104,7 +136,14 @@ impl Rig {
 impl Seat {
     pub fn row(&self, given: Given) -> Row {
         let pages = (given.position as usize + given.tokens.len()).div_ceil(PAGE_TOKENS);
-        Row { slot: self.slot, pages: self.pages[..pages].to_vec(), input: Input::Given(given) }
+        self.row_over(pages, Input::Given(given))
+    }
+
+    /// A row that lists only the first `count` pages of each pool.
+    pub fn row_over(&self, count: usize, input: Input) -> Row {
+        let [pages, window_pages] = [&self.pages, &self.window_pages]
+            .map(|pages| pages.iter().take(count).copied().collect());
+        Row { slot: self.slot, pages, window_pages, input }
     }
 
     /// The row of a whole prompt, which samples the reply's first token.
@@ -113,8 +152,7 @@ impl Seat {
     }
 
     pub fn fed(&self, drafts: &[TokenId]) -> Row {
-        let input = Input::Fed { drafts: drafts.to_vec() };
-        Row { slot: self.slot, pages: self.pages.clone(), input }
+        self.row_over(self.pages.len(), Input::Fed { drafts: drafts.to_vec() })
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{
     report::{Checked, Report, ensure, same},
     request::{Request, with_decoders},
     rig::{CAPACITY, Rig, Seat, given},
-    seeded::{BF16, INT8, TWO_LEVEL4, TWO_LEVEL6},
+    seeded::TWO_LEVEL6,
 };
 
 /// How to pack requests into steps.
@@ -15,7 +15,7 @@ use crate::{
 struct Schedule {
     /// How many of the requests run. They start together.
     rows: usize,
-    /// The most prompt tokens that a row takes in one step.
+    /// The most prompt tokens that a row takes in one step, as near as it may be cut.
     chunk: usize,
     /// Whether decoding starts while other prompts remain. If not, each decode step has all rows.
     mixed: bool,
@@ -45,6 +45,8 @@ pub fn same_answer(device: &dyn Device) {
             let small = Capacity {
                 slots: 9,
                 pages: 23,
+                window_pages: 25,
+                snapshots: 0,
                 context: 320,
                 prompt_tokens: 48,
                 outputs: 9,
@@ -61,39 +63,19 @@ pub fn same_answer(device: &dyn Device) {
 /// [`same_answer_at_scale`] at the widths of well-known models, for which back ends pick other
 /// tiles and splits than for tiny ones. It is heavy, so [`crate::backend_tests!`] leaves it out.
 pub fn same_answer_at_published_widths(device: &dyn Device) {
-    let llama_8b = Decoder {
-        layers: 1,
-        width: 4096,
-        heads: 32,
-        kv_heads: 8,
-        head_width: 128,
-        feed_forward: 14_336,
-        vocabulary: 128_256,
-        encoding: TWO_LEVEL4,
-        ..Decoder::default()
-    };
-    let small = Decoder { layers: 2, tied: true, ..llama_8b };
-    let qwen3_06b = Decoder {
-        width: 1024,
-        heads: 16,
-        feed_forward: 3072,
-        vocabulary: 151_936,
-        encoding: INT8,
-        qk_norms: true,
-        ..small
-    };
-    let llama_1b =
-        Decoder { width: 2048, head_width: 64, feed_forward: 8192, encoding: BF16, ..small };
+    let llama_8b = Decoder::llama_3_1_8b(1);
+    let six_bits = Decoder { encoding: TWO_LEVEL6, ..llama_8b };
     same_answer_at_scale(
         device,
-        &[llama_8b, Decoder { encoding: TWO_LEVEL6, ..llama_8b }, qwen3_06b, llama_1b],
+        &[llama_8b, six_bits, Decoder::qwen3_0_6b(2), Decoder::llama_3_2_1b(2)],
     );
 }
 
 /// The same bits in decode batches of up to 256 rows, and in chunks of 1 to 2,048 tokens. It
 /// compares the device with itself, and never runs the reference.
 pub fn same_answer_at_scale(device: &dyn Device, decoders: &[Decoder]) {
-    const LARGE: Capacity = Capacity { slots: 256, pages: 512, prompt_tokens: 2048, ..CAPACITY };
+    const LARGE: Capacity =
+        Capacity { slots: 256, pages: 512, window_pages: 500, prompt_tokens: 2048, ..CAPACITY };
     let batches =
         [1, 2, 8, 9, 17, 64, 100, 256].map(|rows| Schedule { rows, chunk: 2048, mixed: false });
     let chunks = [(1, 1), (2, 7), (9, 64), (9, 129), (64, 512), (256, 1000)]
@@ -171,9 +153,13 @@ impl Schedule {
             rig.rng.shuffle(&mut order);
             let (mut rows, mut owners) = (Vec::new(), Vec::new());
             for running in order {
-                let chunk = running.unread().min(self.chunk).min(room);
+                let most = self.chunk.max(rig.prompt_alignment).min(room);
+                let chunk = match running.unread() {
+                    unread if unread <= most => unread,
+                    _ => most - most % rig.prompt_alignment,
+                };
                 room -= chunk;
-                if let Some(row) = running.next_row(chunk, decode) {
+                if let Some(row) = running.next_row(rig, chunk, decode) {
                     owners.push((running, row.input.outputs()));
                     rows.push(row);
                 }
@@ -197,14 +183,19 @@ impl Running<'_> {
         self.request.sequence.prompt.len() - self.prefilled
     }
 
-    fn next_row(&mut self, chunk: usize, decode: bool) -> Option<Row> {
+    fn next_row(&mut self, rig: &mut Rig, chunk: usize, decode: bool) -> Option<Row> {
         let sequence = &self.request.sequence;
         if chunk == 0 {
             let due = decode && self.unread() == 0 && self.trace.len() < sequence.budget as usize;
-            return due.then(|| self.seat.fed(&[]));
+            return due.then(|| {
+                let end = self.prefilled + self.trace.len();
+                rig.slide(&mut self.seat, end - 1..end);
+                self.seat.fed(&[])
+            });
         }
         let start = self.prefilled;
         self.prefilled += chunk;
+        rig.slide(&mut self.seat, start..self.prefilled);
         let output = if self.unread() == 0 { Output::Sample } else { Output::Nothing };
         Some(self.seat.row(given(
             Kind::Prompt,

@@ -3,15 +3,27 @@
 use std::iter::repeat_with;
 
 use fastrand::Rng;
-use volano_program::{Encoding, FloatType, IntegerEncoding, Linear, Matrix, Norm, Rotary, TokenId};
+use volano_program::{
+    Activation, Code, DeltaNet, Encoding, FeedForward, FloatType, Grouped, Linear, Matrix, Norm,
+    Offset, Rotary, Scale, TokenId, Value,
+};
 
 pub const F32: Encoding = Encoding::Float(FloatType::F32);
 pub const F16: Encoding = Encoding::Float(FloatType::F16);
 pub const BF16: Encoding = Encoding::Float(FloatType::Bf16);
-pub const INT5: Encoding = Encoding::Integer(IntegerEncoding::symmetric(5));
-pub const INT8: Encoding = Encoding::Integer(IntegerEncoding::symmetric(8));
-pub const TWO_LEVEL4: Encoding = Encoding::Integer(IntegerEncoding::two_level_affine(4));
-pub const TWO_LEVEL6: Encoding = Encoding::Integer(IntegerEncoding::two_level_symmetric(6));
+pub const INT5: Encoding = Encoding::Grouped(Grouped::symmetric(5));
+pub const INT8: Encoding = Encoding::Grouped(Grouped::symmetric(8));
+pub const TWO_LEVEL4: Encoding = Encoding::Grouped(Grouped::two_level_affine(4));
+pub const TWO_LEVEL6: Encoding = Encoding::Grouped(Grouped::two_level_symmetric(6));
+pub const FP4: Encoding = Encoding::Grouped(Grouped {
+    code: Code::Fp4,
+    group: 32,
+    scale: Scale::PowerOfTwo,
+    offset: Offset::None,
+});
+
+/// The activation of gpt-oss, with a limit that inputs of ordinary size often pass.
+pub const CLAMPED: Activation = Activation::ClampedSilu { limit: 1.5, slope: 1.702 };
 
 /// A stream of test data that depends on its seed alone.
 pub struct Seeded(Rng);
@@ -51,6 +63,46 @@ impl Seeded {
     ) -> Linear {
         let matrix = self.matrix(rows, columns, encoding, 1.0);
         Linear { matrix, bias: bias.then(|| self.floats(rows, 0.5)) }
+    }
+
+    /// The weights of `count` experts, in the encodings of gate, up and down.
+    pub fn experts(
+        &mut self,
+        count: usize,
+        width: usize,
+        inner: usize,
+        [gate, up, down]: [Encoding; 3],
+        bias: bool,
+    ) -> FeedForward {
+        FeedForward {
+            gate: self.linear(count * inner, width, gate, bias),
+            up: self.linear(count * inner, width, up, bias),
+            down: self.linear(count * width, inner, down, bias),
+        }
+    }
+
+    /// A recurrent op from the first value to the second. Its heads forget at many speeds.
+    pub fn delta_net(
+        &mut self,
+        [key_heads, value_heads]: [usize; 2],
+        [key_width, value_width]: [usize; 2],
+    ) -> DeltaNet {
+        const TAPS: usize = 4;
+        let mut op = DeltaNet {
+            input: Value(0),
+            output: Value(1),
+            key_heads,
+            value_heads,
+            key_width,
+            value_width,
+            interleaved: false,
+            convolution: Vec::new(),
+            decay_rates: [0.01, 0.1, 0.003, 1.0].into_iter().cycle().take(value_heads).collect(),
+            step_biases: self.floats(value_heads, 0.5),
+            norm: self.norm(value_width),
+        };
+        op.convolution = self.floats(op.channels() * TAPS, 0.5);
+        op
     }
 
     pub fn norm(&mut self, width: usize) -> Norm {

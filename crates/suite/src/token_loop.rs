@@ -116,7 +116,7 @@ fn done_rows_write_nothing(rig: &mut Rig) -> Checked {
     let plain = live.answer(rig)?;
     let (seat, done) = (live.admit(rig)?, short.admit(rig)?);
     rig.step(vec![seat.prefill(&live.sequence.prompt), done.prefill(&short.sequence.prompt)], &[])?;
-    let done = Seat { pages: seat.pages.clone(), ..done };
+    let done = Seat { slot: done.slot, ..seat.clone() };
     for row in [done.fed(&[]), done.fed(&[1, 2]), done.prefill(&short.sequence.prompt)] {
         same("the done row", &rig.step(vec![row], &[])?, &[Ok(vec![])])?;
     }

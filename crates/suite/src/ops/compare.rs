@@ -74,6 +74,7 @@ impl Case {
                     let vector = embedding.map(|embedding| embedding.vectors.to_vec());
                     Origin { row, position: *position + index, vector }
                 }));
+                rigs[1].slide(seat, *position..*position + share.tokens);
                 rows.push(seat.row(given));
                 *position += share.tokens;
             }

@@ -83,17 +83,8 @@ pub fn fused_projections(device: &dyn Device, tolerance: f32) {
 /// Attention in many shapes, over scattered pages, with contexts long enough to be split.
 pub fn attention(device: &dyn Device, tolerance: f32) {
     let seeded = &mut Seeded::new(4);
-    let plain = |heads, kv_heads, head_width| Attention {
-        input: Value(0),
-        output: Value(1),
-        heads,
-        kv_heads,
-        head_width,
-        query_norm: None,
-        key_norm: None,
-        rotary: rotary(head_width),
-        scale: (head_width as f32).sqrt().recip(),
-        window: None,
+    let plain = |heads, kv_heads, head_width| {
+        Attention::new(Value(0), Value(1), heads, kv_heads, head_width, rotary(head_width))
     };
     let mut normed = |op: Attention| Attention {
         query_norm: Some(seeded.norm(op.head_width)),
@@ -150,7 +141,7 @@ impl Chain {
         let mut builder = ProgramBuilder::default();
         let width = table.columns;
         let last = builder.value(width);
-        builder.push(Op::Embed(Embed { table, output: last }));
+        builder.push(Op::Embed(Embed { table, scale: 1.0, output: last }));
         Self { builder, embedding: (last, width), last, width }
     }
 
@@ -167,14 +158,14 @@ impl Chain {
 
     fn project(mut self, norm: Option<Norm>, weights: Weights) -> Self {
         let (input, output) = (self.advance(weights.width()), self.last);
-        self.builder.push(Op::Project(Project { input, norm, weights, output, accumulate: false }));
+        self.builder.push(Op::Project(Project { norm, ..Project::new(input, weights, output) }));
         self
     }
 
     fn add_to_embedding(mut self, linear: Linear) -> Self {
         let (input, weights) = (self.last, Weights::Stacked(vec![linear]));
         (self.last, self.width) = self.embedding;
-        let op = Project { input, norm: None, weights, output: self.last, accumulate: true };
+        let op = Project { accumulate: true, ..Project::new(input, weights, self.last) };
         self.builder.push(Op::Project(op));
         self
     }
