@@ -11,7 +11,7 @@ pub type TokenId = u32;
 pub const PAGE_TOKENS: usize = 64;
 
 /// The most drafts in a row.
-pub const MAX_DRAFTS: usize = 15;
+pub const MAX_DRAFTS: usize = 7;
 
 /// The place on the device that holds one sequence's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,7 +72,8 @@ pub enum Input {
     /// reached. These positions are [`Kind::Generated`].
     Fed {
         /// Guesses at the tokens that follow. A token is sampled after the fed one, and after each
-        /// draft that equals the token sampled before it.
+        /// draft that equals the token sampled before it. In a recurrent program, the slot's next
+        /// row may not be a prompt's.
         drafts: Vec<TokenId>,
     },
 }
