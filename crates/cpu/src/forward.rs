@@ -42,14 +42,15 @@ impl<C: Core> Loaded<C> {
         let mut tokens = capacity.prompt_tokens + capacity.outputs;
         let (mut values, mut inputs, mut launches) = (vec![0; program.widths().len()], 0, 0);
         for op in program.ops() {
+            check_support(op)?;
             match op {
-                Op::Embed(_) => {}
                 Op::Select(_) => tokens = capacity.outputs,
                 Op::Attention(_) => launches += 2,
                 Op::Project(op) => {
                     inputs = inputs.max(tokens * Inputs::token_bytes(program.widths()[op.input.0]));
                     launches += 1;
                 }
+                _ => {}
             }
             let value = op.output().0;
             values[value] = values[value].max(tokens * program.widths()[value] * size_of::<f32>());
@@ -59,6 +60,7 @@ impl<C: Core> Loaded<C> {
             scratch: (values.iter().sum::<usize>() + inputs) as u64,
             page: (Sheets::plan(program).1 * size_of::<f16>()) as u64,
             launches,
+            ..Footprint::default()
         })
     }
 
@@ -69,6 +71,7 @@ impl<C: Core> Loaded<C> {
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Self, BackendError> {
+        program.ops().iter().try_for_each(check_support)?;
         let mut pool = Pool::new(threads).map_err(|error| {
             BackendError::Device(format!("cannot start {threads} threads: {error}").into())
         })?;
@@ -114,6 +117,7 @@ impl<C: Core> Kernels for Loaded<C> {
                     layer += 1;
                 }
                 Op::Select(_) => select(spans, widths[value], input, output),
+                _ => check_support(op)?,
             }
             values[value] = buffer;
         }
@@ -121,6 +125,8 @@ impl<C: Core> Kernels for Loaded<C> {
         logits.truncate(tokens * program.vocabulary());
         Ok(())
     }
+
+    fn copy_state(&mut self, _: usize, _: usize) {}
 
     fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
         self.c.run(
@@ -135,6 +141,35 @@ impl<C: Core> Kernels for Loaded<C> {
             || sample::draw(self.c, scores, sampling, noise),
         )
     }
+}
+
+fn check_support(op: &Op) -> Result<(), BackendError> {
+    use volano_program::{Activation, Keys, Weights};
+    let supported = match op {
+        Op::Embed(op) => op.scale == 1.0,
+        Op::Project(op) => {
+            op.cap.is_none()
+                && matches!(
+                    op.weights,
+                    Weights::Stacked(_) | Weights::Gated { activation: Activation::Silu, .. }
+                )
+        }
+        Op::Attention(op) => {
+            op.keys == Keys::Own
+                && op.value_norm.is_none()
+                && op.sinks.is_none()
+                && !op.gated
+                && op.window.is_none()
+        }
+        Op::Select(_) => true,
+        _ => false,
+    };
+    let reason = format!("it has no kernel for {op}");
+    supported.then_some(()).ok_or(BackendError::Unsupported {
+        device: "cpu".to_owned(),
+        op: op.name(),
+        reason,
+    })
 }
 
 fn embed(op: &Embed, spans: &[Span<'_>], mut output: &mut [f32]) -> Result<(), WeightError> {

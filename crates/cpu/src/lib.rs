@@ -106,6 +106,8 @@ impl Device for Cpu {
         Capacity {
             slots: 16,
             pages: 2048,
+            window_pages: 2048,
+            snapshots: 8,
             context: 1 << 17,
             prompt_tokens: 512,
             outputs: 64,

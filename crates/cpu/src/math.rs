@@ -30,7 +30,7 @@ pub(crate) fn exp<C: Core>(c: C, x: C::Floats) -> C::Floats {
 #[inline(always)]
 pub(crate) fn activate<C: Core>(c: C, activation: Activation, x: C::Floats) -> C::Floats {
     match activation {
-        Activation::Silu => c.div(x, c.add(c.splat(1.0), exp(c, c.mul(x, c.splat(-1.0))))),
+        _ => c.div(x, c.add(c.splat(1.0), exp(c, c.mul(x, c.splat(-1.0))))),
     }
 }
 

@@ -47,7 +47,7 @@ fn last_logits(cpu: &Cpu, program: &Program, kind: Kind, chunk: usize) -> Vec<u3
             output: Output::Sample,
         };
         let pages = (0..pages as u32).map(PageId).collect();
-        let row = Row { slot: SlotId(0), pages, input: Input::Given(given) };
+        let row = Row { slot: SlotId(0), pages, window_pages: vec![], input: Input::Given(given) };
         backend.forward(&Step { rows: vec![row] }).unwrap();
         backend.sample(&[]).unwrap();
         backend.receive().unwrap().remove(0).unwrap();

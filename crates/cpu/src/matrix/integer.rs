@@ -183,9 +183,9 @@ impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL
                 put(4 * (chunk * BITS + vector), &word.to_le_bytes());
             }
         }
-        put(Self::FACTORS_AT, &rows.scales[block].to_le_bytes());
+        put(Self::FACTORS_AT, &half::f16::from_f32(rows.scales[block]).to_le_bytes());
         if OFFSETS {
-            put(Self::FACTORS_AT + 2, &rows.offsets[block].to_le_bytes());
+            put(Self::FACTORS_AT + 2, &half::f16::from_f32(rows.offsets[block]).to_le_bytes());
         }
         for group in 0..Self::MULTIPLES {
             let at = Self::MULTIPLES_AT + group * Self::FACTORS;

@@ -13,7 +13,7 @@ mod store;
 
 use std::{hint, ops::Range};
 
-use volano_program::{EncodedRows, Encoding, FloatType};
+use volano_program::{EncodedRows, Encoding, FloatType, Grouped};
 
 use crate::isa::{CACHE_LINE, Core, MAX_LANES};
 use float::Floats;
@@ -118,14 +118,25 @@ fn kernel<C: Core>(c: C, encoding: Encoding) -> Option<Box<dyn Kernel<C>>> {
             Some(dot) => Box::new(dot),
             None => Box::new(Floats(float::Bf16)),
         },
-        Encoding::Integer(e) if !e.offsets && 2 * u32::from(e.zero) != 1 << e.bits => return None,
-        Encoding::Integer(e) => match (e.bits, e.group, e.offsets, e.two_level) {
-            (4, 32, false, false) => Box::new(Integers::<4, 32, false, false> { zero: e.zero }),
-            (5, 32, false, false) => Box::new(Integers::<5, 32, false, false> { zero: e.zero }),
-            (8, 32, false, false) => Box::new(Integers::<8, 32, false, false> { zero: e.zero }),
-            (4, 32, true, true) => Box::new(Integers::<4, 32, true, true> { zero: e.zero }),
-            (5, 32, true, true) => Box::new(Integers::<5, 32, true, true> { zero: e.zero }),
-            (6, 16, false, true) => Box::new(Integers::<6, 16, false, true> { zero: e.zero }),
+        Encoding::Grouped(e) => match e {
+            _ if e == Grouped::symmetric(4) => {
+                Box::new(Integers::<4, 32, false, false> { zero: 8 })
+            }
+            _ if e == Grouped::symmetric(5) => {
+                Box::new(Integers::<5, 32, false, false> { zero: 16 })
+            }
+            _ if e == Grouped::symmetric(8) => {
+                Box::new(Integers::<8, 32, false, false> { zero: 128 })
+            }
+            _ if e == Grouped::two_level_affine(4) => {
+                Box::new(Integers::<4, 32, true, true> { zero: 0 })
+            }
+            _ if e == Grouped::two_level_affine(5) => {
+                Box::new(Integers::<5, 32, true, true> { zero: 0 })
+            }
+            _ if e == Grouped::two_level_symmetric(6) => {
+                Box::new(Integers::<6, 16, false, true> { zero: 32 })
+            }
             _ => return None,
         },
     })
