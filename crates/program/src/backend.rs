@@ -105,6 +105,12 @@ pub trait Backend: Send {
     /// Those of a row that did nothing are arbitrary.
     fn logits(&mut self) -> Result<Vec<f32>, BackendError>;
 
+    /// Whether a position gets the same bits as either [`crate::Kind`], so that a later prompt may
+    /// reuse what a reply computed.
+    fn kinds_agree(&self) -> bool {
+        false
+    }
+
     /// Runs the last step's work again, to time each kind of op in it. This spoils the state of
     /// that step's sequences. A back end without timers returns nothing.
     fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {

@@ -290,4 +290,8 @@ impl<K: Kernels> Backend for HostBackend<K> {
         }
         Ok(all)
     }
+
+    fn kinds_agree(&self) -> bool {
+        true
+    }
 }
