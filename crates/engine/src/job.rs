@@ -1,18 +1,32 @@
 //! An accepted request: all of it that outlives a pre-emption, and the events that it sends.
 
-use std::{ops::Range, time::Instant};
+use std::{ops::Range, sync::atomic::AtomicU64, time::Instant};
 
 use flume::Sender;
-use volano_program::{Sequence, Token};
+use volano_program::{PAGE_TOKENS, Sequence, Token};
 
+use crate::cache::{Hints, PageTokens};
+use crate::constraint::Guide;
+use crate::layout::round_down;
+use crate::status::{Ticket, Totals};
 use crate::stream::Item;
 use crate::{EngineError, Event, Finish, FinishReason, Request, RequestError, Stream};
 
-/// What a request is checked against.
+/// What the model and the device allow a request.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
     pub context: usize,
     pub vocabulary: usize,
+    /// Whether the positions of a reply can stand for those of a prompt.
+    pub shares_replies: bool,
+}
+
+/// A running sequence whose prompt starts like that of a waiting job.
+#[derive(Clone, Copy)]
+pub(crate) struct Leader {
+    pub rank: u64,
+    /// Where the pages that they have in common end.
+    pub position: usize,
 }
 
 pub(crate) struct Job {
@@ -20,22 +34,34 @@ pub(crate) struct Job {
     pub sequence: Sequence,
     /// The prompt's positions that have yet to be scored.
     pub unscored: Range<usize>,
-    pub preemptions: usize,
+    pub hints: Hints,
+    /// The sequence that it last chose to wait for.
+    pub leader: Option<Leader>,
+    guide: Option<Guide>,
+    /// The positions that it may share with others.
+    shareable: usize,
     /// What it means when the budget runs out.
     limit: FinishReason,
     /// The prompt tokens that have been reported as read.
     prefilled: usize,
+    cached_tokens: usize,
+    preemptions: usize,
     /// `None` once the last event is sent.
-    events: Option<Sender<Item>>,
+    listener: Option<(Sender<Item>, Ticket)>,
     submitted_at: Instant,
     admitted_at: Option<Instant>,
     prefilled_at: Option<Instant>,
 }
 
 impl Job {
-    pub fn new(request: Request, bounds: Bounds) -> Result<(Self, Stream), RequestError> {
+    /// Checks a request, and only then asks for its ticket.
+    pub fn new(
+        request: Request,
+        bounds: Bounds,
+        ticket: impl FnOnce() -> Result<Ticket, RequestError>,
+    ) -> Result<(Self, Stream), RequestError> {
         let Request { prompt, sampling, bans, end_tokens, alternatives, .. } = request;
-        let (tokens, Bounds { context, vocabulary }) = (prompt.len(), bounds);
+        let (tokens, context) = (prompt.len(), bounds.context);
         if tokens == 0 {
             return Err(RequestError::EmptyPrompt);
         }
@@ -47,16 +73,21 @@ impl Job {
         };
         let (reply, budget) = (Vec::new(), budget as u32);
         let sequence = Sequence { sampling, prompt, reply, bans, end_tokens, budget, alternatives };
-        sequence.validate(vocabulary)?;
+        sequence.validate(bounds.vocabulary)?;
 
         let (sender, receiver) = flume::unbounded();
         let job = Self {
             sequence,
             unscored: 0..if request.prompt_logprobs { tokens - 1 } else { 0 },
-            preemptions: 0,
+            hints: Hints::new(request.boundaries, request.fork, tokens),
+            leader: None,
+            guide: request.constraint.map(Guide::new),
+            shareable: if bounds.shares_replies { context } else { tokens },
             limit,
             prefilled: 0,
-            events: Some(sender),
+            cached_tokens: 0,
+            preemptions: 0,
+            listener: Some((sender, ticket()?)),
             submitted_at: Instant::now(),
             admitted_at: None,
             prefilled_at: None,
@@ -74,18 +105,67 @@ impl Job {
         self.known() + (self.sequence.budget as usize).saturating_sub(1)
     }
 
-    /// Whether it has finished, failed or lost its listener.
-    pub fn is_over(&self) -> bool {
-        self.events.as_ref().is_none_or(Sender::is_disconnected)
+    /// The positions before the first whose logits it needs.
+    pub fn skippable(&self) -> usize {
+        if self.unscored.is_empty() { self.known() - 1 } else { self.unscored.start }
     }
 
-    pub fn admitted(&mut self) {
-        self.admitted_at.get_or_insert_with(Instant::now);
+    /// The tokens of each whole page in `positions` that it may share. They start between pages.
+    pub fn shareable_pages(&self, positions: Range<usize>) -> impl Iterator<Item = PageTokens> {
+        let Sequence { prompt, reply, .. } = &self.sequence;
+        let token = |at: usize| *prompt.get(at).unwrap_or_else(|| &reply[at - prompt.len()]);
+        let pages = positions.start / PAGE_TOKENS..positions.end.min(self.shareable) / PAGE_TOKENS;
+        pages.map(move |page| std::array::from_fn(|index| token(page * PAGE_TOKENS + index)))
+    }
+
+    /// How far it could skip on the pages of `other`'s prompt, if that is beyond `least`.
+    pub fn shared_with(&self, other: &Self, least: usize) -> Option<usize> {
+        let (own, others) = (&self.sequence.prompt, &other.sequence.prompt);
+        let most = round_down(self.skippable().min(own.len()).min(others.len()), PAGE_TOKENS);
+        if most <= least {
+            return None;
+        }
+        let pages = own[..most].chunks(PAGE_TOKENS).zip(others.chunks(PAGE_TOKENS));
+        let shared = pages.take_while(|(own, others)| own == others).count() * PAGE_TOKENS;
+        (shared > least).then_some(shared)
+    }
+
+    /// Whether it has finished, failed or lost its listener.
+    pub fn is_over(&self) -> bool {
+        self.listener.as_ref().is_none_or(|(events, _)| events.is_disconnected())
+    }
+
+    pub fn is_constrained(&self) -> bool {
+        self.guide.is_some() && !self.is_over()
+    }
+
+    /// The mask for its next token, if there is one. If its constraint fails, so does the job.
+    pub fn mask(&mut self) -> Option<Vec<u32>> {
+        self.guide.as_mut()?.mask_after(&self.sequence.reply).unwrap_or_else(|error| {
+            self.fail(error.into());
+            None
+        })
+    }
+
+    /// Notes that it has a slot, and finds the positions before `cached_tokens` computed.
+    pub fn admitted(&mut self, cached_tokens: usize) {
+        if self.admitted_at.is_none() {
+            self.admitted_at = Some(Instant::now());
+            self.cached_tokens = cached_tokens;
+            self.count(|totals| &totals.prefix_queries, self.sequence.prompt.len());
+            self.count(|totals| &totals.prefix_hits, cached_tokens);
+            self.send(Event::Started { cached_tokens });
+        }
+    }
+
+    pub fn preempted(&mut self) {
+        self.preemptions += 1;
+        self.count(|totals| &totals.preemptions, 1);
     }
 
     pub fn scored(&mut self, tokens: Vec<Token>) {
         self.unscored.start += tokens.len();
-        self.send(Ok(Event::PromptLogprobs(tokens)));
+        self.send(Event::PromptLogprobs(tokens));
     }
 
     /// Notes that the model has read the given tokens before `position`.
@@ -96,9 +176,10 @@ impl Job {
             return;
         }
         self.prefilled = done;
-        self.send(Ok(Event::Prefill { done, total }));
+        self.send(Event::Prefill { done, total });
         if done == total {
             self.prefilled_at = Some(Instant::now());
+            self.count(|totals| &totals.prompt_tokens, total);
             if self.sequence.budget == 0 {
                 self.finish(self.limit);
             }
@@ -110,7 +191,8 @@ impl Job {
         let is_end = self.sequence.end_tokens.contains(&token.id);
         self.sequence.reply.push(token.id);
         self.sequence.budget = self.sequence.budget.saturating_sub(1);
-        self.send(Ok(Event::Token(token)));
+        self.count(|totals| &totals.generated_tokens, 1);
+        self.send(Event::Token(token));
         if is_end {
             self.finish(FinishReason::EndToken);
         } else if self.sequence.budget == 0 {
@@ -119,28 +201,41 @@ impl Job {
     }
 
     pub fn fail(&mut self, error: EngineError) {
-        self.send(Err(error));
-        self.events = None;
+        self.end(Err(error));
     }
 
     fn finish(&mut self, reason: FinishReason) {
         let now = Instant::now();
         let (admitted, prefilled) =
             (self.admitted_at.unwrap_or(now), self.prefilled_at.unwrap_or(now));
-        self.send(Ok(Event::Finished(Finish {
+        self.end(Ok(Event::Finished(Finish {
             reason,
             prompt_tokens: self.sequence.prompt.len(),
+            cached_tokens: self.cached_tokens,
             generated_tokens: self.sequence.reply.len(),
             preemptions: self.preemptions,
             queue_time: admitted - self.submitted_at,
             prefill_time: prefilled - admitted,
             decode_time: now - prefilled,
         })));
-        self.events = None;
     }
 
-    fn send(&self, item: Item) {
+    fn end(&mut self, last: Item) {
+        if let Some((events, ticket)) = self.listener.take() {
+            // Its place is free by the time that its caller can ask for another.
+            drop(ticket);
+            let _ = events.send(last);
+        }
+    }
+
+    fn send(&self, event: Event) {
         // A listener that has gone shows in `is_over`.
-        let _ = self.events.as_ref().map(|events| events.send(item));
+        let _ = self.listener.as_ref().map(|(events, _)| events.send(Ok(event)));
+    }
+
+    fn count(&self, total: fn(&Totals) -> &AtomicU64, amount: usize) {
+        if let Some((_, ticket)) = &self.listener {
+            ticket.count(total, amount);
+        }
     }
 }

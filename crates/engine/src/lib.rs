@@ -3,17 +3,23 @@
 //! A [`Plan`] fits a program into a device's memory. A [`Scheduler`] packs [`Request`]s into steps
 //! for the loaded program, and an [`Engine`] runs one on a thread of its own.
 
+mod cache;
+mod constraint;
 mod engine;
 mod job;
+mod layout;
 mod plan;
-mod pool;
 mod request;
+mod room;
 mod running;
 mod scheduler;
+mod status;
 mod stream;
 
+pub use constraint::{Constraint, ConstraintError};
 pub use engine::Engine;
 pub use plan::{Limits, Plan, PlanError};
 pub use request::{Request, RequestError};
 pub use scheduler::{Load, Scheduler};
+pub use status::{Health, Statistics};
 pub use stream::{EngineError, Event, Finish, FinishReason, Stream};

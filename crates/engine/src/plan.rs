@@ -3,8 +3,16 @@
 use bytesize::ByteSize;
 use volano_program::{BackendError, Capacity, Device, Footprint, PAGE_TOKENS, Program};
 
+use crate::layout::{Layout, pages};
+
 /// Batches shrink before the default context falls below this.
 const USEFUL_CONTEXT: usize = 4096;
+
+/// The most states that the prefix cache is given room for, for each slot.
+const STATES_PER_SLOT: usize = 8;
+
+/// Positions fit in a `u32`.
+const MOST_PAGES: usize = u32::MAX as usize / PAGE_TOKENS;
 
 /// Settings that a plan must honour. Those left out follow from the model and the device.
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,24 +78,33 @@ impl Plan {
         let budget = budget(device, limits.memory)?;
         let preferred = device.preferred_capacity();
         let asked_tokens = limits.cache_tokens.or(limits.context);
+        let layout = Layout::of(program);
 
-        let mut capacity = limits.roomiest(preferred, longest);
+        let mut capacity = limits.roomiest(preferred, longest, layout);
+        if layout.is_recurrent && limits.sequences.is_none() {
+            // Slots take their state whether they are used or not, so they get a third at most.
+            let Footprint { weights, snapshot, .. } = device.footprint(program, &capacity)?;
+            let slots = fitting(budget.saturating_sub(weights) / 3, snapshot);
+            capacity.slots = capacity.slots.min(slots.max(1));
+        }
         loop {
             let footprint = device.footprint(program, &capacity)?;
-            let for_cache = budget.checked_sub(footprint.weights.saturating_add(footprint.scratch));
-            let room = for_cache.map_or(0, |bytes| bytes / footprint.page.max(1));
-            let room = room.min(u64::from(u32::MAX) / PAGE_TOKENS as u64) as usize;
             let needed = pages(asked_tokens.unwrap_or(capacity.context.min(USEFUL_CONTEXT)));
+            let window_pages = match layout.has_window() {
+                true => needed.min(layout.window_span() + pages(capacity.prompt_tokens)),
+                false => 0,
+            };
+            let least = Capacity { pages: 0, window_pages, snapshots: 0, ..capacity };
+            let mut plan = Self { capacity: least, footprint, budget };
+            let for_pages = budget.checked_sub(plan.total_bytes());
+            let room = for_pages.map_or(0, |bytes| fitting(bytes, footprint.page));
             if room >= needed {
-                let useful = pages(capacity.context).saturating_mul(capacity.slots);
-                capacity.pages = match limits.cache_tokens {
-                    Some(_) => needed,
-                    None => room.min(useful).min(preferred.pages).max(needed),
-                };
-                capacity.context = capacity.context.min(capacity.pages * PAGE_TOKENS);
-                return Ok(Self { capacity, footprint, budget });
+                plan.capacity.pages = needed;
+                plan.grow(&limits.useful(plan.capacity, preferred, layout));
+                plan.capacity.context = layout.longest(&plan.capacity);
+                return Ok(plan);
             }
-            capacity = limits.smaller(capacity).ok_or_else(|| match asked_tokens {
+            capacity = limits.smaller(capacity, layout).ok_or_else(|| match asked_tokens {
                 Some(asked) if room > 0 => {
                     let room = room * PAGE_TOKENS;
                     PlanError::CacheTooLarge { device: device.name(), asked, room, budget }
@@ -95,11 +112,27 @@ impl Plan {
                 _ => PlanError::ModelTooLarge {
                     device: device.name(),
                     weights: footprint.weights,
-                    working: footprint.scratch.saturating_add(footprint.page),
+                    working: (plan.total_bytes() - footprint.weights)
+                        .saturating_add(footprint.page),
                     budget,
                 },
             })?;
         }
+    }
+
+    /// Spends the rest of the budget on coming closer to `useful`. Snapshots get a quarter at most,
+    /// and either pool of pages can count on half of what is then left.
+    fn grow(&mut self, useful: &Capacity) {
+        let Footprint { page, window_page, snapshot, .. } = self.footprint;
+        let spare = |plan: &Self| plan.budget - plan.total_bytes();
+        self.capacity.snapshots = useful.snapshots.min(fitting(spare(self) / 4, snapshot));
+
+        let for_pages = cost(useful.pages - self.capacity.pages, page).min(spare(self) / 2);
+        let more = fitting(spare(self) - for_pages, window_page);
+        self.capacity.window_pages = useful.window_pages.min(self.capacity.window_pages + more);
+
+        self.capacity.pages = useful.pages.min(self.capacity.pages + fitting(spare(self), page));
+        self.capacity.window_pages = self.capacity.window_pages.min(self.capacity.pages);
     }
 
     /// Tokens in the cache.
@@ -107,14 +140,18 @@ impl Plan {
         self.capacity.pages * PAGE_TOKENS
     }
 
-    /// Bytes of the cache.
+    /// Bytes of the cache: both pools of pages, and the snapshots.
     pub fn cache_bytes(&self) -> u64 {
-        self.footprint.page * self.capacity.pages as u64
+        let Self { capacity, footprint, .. } = self;
+        cost(capacity.pages, footprint.page)
+            .saturating_add(cost(capacity.window_pages, footprint.window_page))
+            .saturating_add(cost(capacity.snapshots, footprint.snapshot))
     }
 
     /// Bytes of weights, scratch and cache.
     pub fn total_bytes(&self) -> u64 {
-        self.footprint.weights + self.footprint.scratch + self.cache_bytes()
+        let Footprint { weights, scratch, .. } = self.footprint;
+        weights.saturating_add(scratch).saturating_add(self.cache_bytes())
     }
 }
 
@@ -136,22 +173,52 @@ impl Limits {
         }
     }
 
-    /// The capacity to take if memory allows, but for its pages.
-    fn roomiest(&self, preferred: Capacity, longest: usize) -> Capacity {
+    /// The capacity to take if memory allows, but for its pages and snapshots.
+    fn roomiest(&self, preferred: Capacity, longest: usize, layout: Layout) -> Capacity {
         let unasked = longest.min(preferred.context).min(self.cache_tokens.unwrap_or(usize::MAX));
         let slots = self.sequences.unwrap_or(preferred.slots);
-        let context = self.context.unwrap_or(unasked);
-        Capacity { slots, context, outputs: preferred.outputs.max(slots), ..preferred }
+        // A recurrent model's prompt is scored a whole chunk at a time, beside decoding rows.
+        let scoring = 2 * layout.alignment;
+        Capacity {
+            slots,
+            context: self.context.unwrap_or(unasked),
+            prompt_tokens: preferred.prompt_tokens.max(layout.alignment),
+            outputs: preferred.outputs.max(slots).max(scoring),
+            ..preferred
+        }
+    }
+
+    /// The pages and snapshots that are worth having, which are no fewer than those of `least`.
+    fn useful(&self, least: Capacity, preferred: Capacity, layout: Layout) -> Capacity {
+        let filled = pages(least.context).saturating_mul(least.slots);
+        let page_count = match self.cache_tokens {
+            Some(_) => least.pages,
+            None => filled.min(preferred.pages).max(least.pages),
+        };
+        let states = least.slots.saturating_mul(STATES_PER_SLOT);
+        // A window for each slot and each kept state, and the chunks of all queued steps.
+        let windows = (layout.window_span() + 1).saturating_mul(states.saturating_add(least.slots));
+        let windows = windows.saturating_add(least.queued_steps * pages(least.prompt_tokens));
+        let allowed = if self.cache_tokens.is_some() { page_count } else { preferred.window_pages };
+        Capacity {
+            pages: page_count,
+            window_pages: match layout.has_window() {
+                true => windows.min(allowed).min(page_count).max(least.window_pages),
+                false => 0,
+            },
+            snapshots: if layout.is_recurrent { preferred.snapshots.min(states) } else { 0 },
+            ..least
+        }
     }
 
     /// The next capacity to try: half the batch, or at the smallest batch, half the context.
-    fn smaller(&self, capacity: Capacity) -> Option<Capacity> {
+    fn smaller(&self, capacity: Capacity, layout: Layout) -> Option<Capacity> {
         let halve = |size: usize, least: usize| (size / 2).max(least).min(size);
         let slots = self.sequences.unwrap_or(halve(capacity.slots, 1));
         let batch = Capacity {
             slots,
             prompt_tokens: halve(capacity.prompt_tokens, PAGE_TOKENS),
-            outputs: halve(capacity.outputs, slots),
+            outputs: halve(capacity.outputs, slots.max(layout.alignment)),
             ..capacity
         };
         let context = self.context.unwrap_or(halve(capacity.context, PAGE_TOKENS));
@@ -171,6 +238,11 @@ fn budget(device: &dyn Device, asked: Option<u64>) -> Result<u64, PlanError> {
     }
 }
 
-fn pages(tokens: usize) -> usize {
-    tokens.div_ceil(PAGE_TOKENS)
+fn cost(count: usize, each: u64) -> u64 {
+    each.saturating_mul(count as u64)
+}
+
+/// How many things of `each` bytes fit in `bytes`. A model may have no layer that a pool is for.
+fn fitting(bytes: u64, each: u64) -> usize {
+    bytes.checked_div(each).unwrap_or(u64::MAX).min(MOST_PAGES as u64) as usize
 }

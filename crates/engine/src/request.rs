@@ -2,6 +2,8 @@
 
 use volano_program::{Ban, Sampling, SequenceError, TokenId};
 
+use crate::Constraint;
+
 /// A prompt to continue.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -17,8 +19,18 @@ pub struct Request {
     pub max_tokens: Option<usize>,
     /// How many of the likeliest tokens to report beside each sampled or scored one.
     pub alternatives: usize,
-    /// Whether to report [`crate::Event::PromptLogprobs`].
+    /// Whether to report [`crate::Event::PromptLogprobs`]. Such a prompt is read whole, even if
+    /// it is cached.
     pub prompt_logprobs: bool,
+    /// Limits the reply's tokens, as a grammar does.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Token positions at which a later prompt may part from this one: the ends of its messages.
+    /// For windowed and recurrent layers, the cache keeps state near the first and the last few.
+    /// They never change the answer.
+    pub boundaries: Vec<usize>,
+    /// The position at which a later prompt is expected to part from this one: just before the
+    /// first reasoning that the template will drop. State is kept there however far back it is.
+    pub fork: Option<usize>,
 }
 
 /// A request was refused before any work was done on it.
@@ -31,4 +43,8 @@ pub enum RequestError {
     PromptTooLong { tokens: usize, context: usize },
     #[error(transparent)]
     Settings(#[from] SequenceError),
+    #[error("the queue is full, with {limit} requests waiting; try again shortly")]
+    QueueFull { limit: usize },
+    #[error("the engine is shutting down")]
+    Draining,
 }

@@ -1,28 +1,11 @@
 //! A job that holds a slot: which row it wants next, and what to make of a row's outcome.
 
-use volano_program::{
-    Capacity, Given, Input, Kind, Outcome, Output, PAGE_TOKENS, PageId, Row, SlotId,
-};
+use volano_program::{Given, Input, Kind, Outcome, Output, Row, SlotId};
 
+use crate::cache::{Cache, Lease, Marks};
 use crate::job::Job;
-
-/// What is left of a step's capacity.
-pub(crate) struct Room {
-    prompt: usize,
-    generated: usize,
-    outputs: usize,
-}
-
-impl Room {
-    /// The room beside `decoding` fed rows. Those wait for the whole step, so while there are any,
-    /// prompts get only a quarter of their room.
-    pub fn beside(decoding: usize, capacity: &Capacity) -> Self {
-        let share = if decoding == 0 { usize::MAX } else { capacity.prompt_tokens / 4 };
-        let rest = capacity.outputs - decoding;
-        let prompt = share.max(PAGE_TOKENS).min(capacity.prompt_tokens);
-        Self { prompt, generated: rest, outputs: rest }
-    }
-}
+use crate::layout::{Layout, round_down};
+use crate::room::Room;
 
 /// What a queued row is there for.
 #[derive(Clone, Copy)]
@@ -30,36 +13,85 @@ pub(crate) struct Receipt {
     /// The [`Running::rank`] of its owner.
     pub rank: u64,
     /// The position after its last.
-    end: usize,
-    scores: bool,
+    pub end: usize,
+    pub purpose: Purpose,
+    /// Where the recurrent state is copied after it.
+    pub snapshot: Option<u32>,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Read,
+    Score,
+    Sample,
+}
+
+/// What keeps a sequence from the row that it wants.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shortage {
+    Room,
+    Pages,
+}
+
+/// A row, if one is wanted.
+pub(crate) type Next = Result<Option<(Row, Receipt)>, Shortage>;
 
 pub(crate) struct Running {
     pub job: Job,
     /// Its place in the order of admission.
     pub rank: u64,
     pub slot: SlotId,
-    pub pages: Vec<PageId>,
-    /// The positions that its rows so far cover. The device is this far at most.
-    pub queued: usize,
+    pub lease: Lease,
     /// Set when it is to give up its slot and pages, and wait to be resumed.
     pub preempted: bool,
+    layout: Layout,
+    marks: Marks,
     /// The positions that come from the host: the prompt, and the reply that it was admitted with.
     given: usize,
+    /// The positions that its rows so far cover. The device is this far at most.
+    queued: usize,
+    /// The positions that are known to be computed.
+    settled: usize,
     /// Its rows that have not come back.
     unsettled: usize,
+    /// After a fault, nothing more of its state is believed.
+    faulted: bool,
 }
 
 impl Running {
-    pub fn new(mut job: Job, rank: u64, slot: SlotId, pages: Vec<PageId>) -> Self {
-        job.admitted();
-        let given = job.known();
-        Self { job, rank, slot, pages, queued: 0, preempted: false, given, unsettled: 0 }
+    /// A sequence that goes on from what its lease shares.
+    pub fn new(
+        job: Job,
+        rank: u64,
+        slot: SlotId,
+        lease: Lease,
+        marks: Marks,
+        layout: Layout,
+    ) -> Self {
+        let (given, start) = (job.known(), lease.published());
+        Self {
+            job,
+            rank,
+            slot,
+            lease,
+            preempted: false,
+            layout,
+            marks,
+            given,
+            queued: start,
+            settled: start,
+            unsettled: 0,
+            faulted: false,
+        }
     }
 
     /// Whether it only waits for its queued rows.
     pub fn is_leaving(&self) -> bool {
-        self.preempted || self.job.is_over()
+        // Scores end one token before the prompt does. If a prompt may not be cut there, the
+        // sequence starts again from the cache, and reads its last chunk once more.
+        let is_stranded = self.queued < self.job.sequence.prompt.len()
+            && !self.queued.is_multiple_of(self.layout.alignment);
+        self.preempted || is_stranded || self.job.is_over()
     }
 
     /// Whether its slot and pages can go to another.
@@ -69,36 +101,67 @@ impl Running {
 
     /// Whether it may come to need more pages than it holds.
     pub fn may_grow(&self) -> bool {
-        self.pages.len() * PAGE_TOKENS < self.job.most_positions()
+        self.lease.room() < self.job.most_positions()
     }
 
-    /// Whether it wants a fed row that starts before `horizon`.
-    pub fn wants_feeding(&self, horizon: usize) -> bool {
+    /// Whether it will give pages back once its queued rows have settled.
+    pub fn will_free_pages(&self) -> bool {
+        self.is_leaving() || self.lease.has_surplus(self.queued)
+    }
+
+    /// Asks it to leave its state at `position` in the cache, unless it is too late for that.
+    pub fn mark(&mut self, position: usize) {
+        if position > self.queued {
+            self.marks.add(position);
+        }
+    }
+
+    /// Its next row of decoding, if it wants one that starts before `horizon`.
+    pub fn fed_row(&mut self, cache: &mut Cache, horizon: usize) -> Next {
         let end = self.job.most_positions().min(horizon);
-        (self.given..end).contains(&self.queued) && !self.is_leaving()
+        if !(self.given..end).contains(&self.queued) || self.is_leaving() {
+            return Ok(None);
+        }
+        self.row(cache, Input::Fed { drafts: Vec::new() }).map(Some)
     }
 
-    pub fn fed_row(&mut self) -> (Row, Receipt) {
-        self.row(Input::Fed { drafts: Vec::new() })
-    }
-
-    /// The next chunk of its prompt, or of the reply that it replays, if any fits.
-    pub fn given_row(&mut self, room: &mut Room, horizon: usize) -> Option<(Row, Receipt)> {
+    /// The next chunk of its prompt, or of the reply that it replays. Beyond the one window page
+    /// that it needs to move at all, it leaves `spare` of them to others.
+    pub fn given_row(
+        &mut self,
+        cache: &mut Cache,
+        room: &mut Room,
+        spare: usize,
+        horizon: usize,
+    ) -> Next {
         let start = self.queued;
-        if start >= self.given || room.outputs == 0 || self.is_leaving() {
-            return None;
+        if start >= self.given || self.is_leaving() {
+            return Ok(None);
         }
         let (sequence, unscored) = (&self.job.sequence, &self.job.unscored);
-        let (kind, tokens, first, left) = match sequence.prompt.len() {
-            length if start < length => (Kind::Prompt, &sequence.prompt, 0, &mut room.prompt),
-            length => (Kind::Generated, &sequence.reply, length, &mut room.generated),
+        let (kind, tokens, first, alignment) = match sequence.prompt.len() {
+            length if start < length => (Kind::Prompt, &sequence.prompt, 0, self.layout.alignment),
+            length => (Kind::Generated, &sequence.reply, length, 1),
         };
-        let scores = unscored.contains(&start);
-        let mut last = (first + tokens.len()).min(self.given).min(horizon);
-        if start < unscored.end && !unscored.is_empty() {
-            last = last.min(if scores { unscored.end } else { unscored.start });
+        let mut last = (first + tokens.len()).min(self.given);
+        if horizon < last {
+            last = round_down(horizon, alignment);
         }
-        let end = cut(start, last, if scores { room.outputs.min(*left) } else { *left })?;
+        if last <= start {
+            return Ok(None);
+        }
+        let scores = unscored.contains(&start);
+        let stops = [
+            (start < unscored.end && !unscored.is_empty()).then_some(if scores {
+                unscored.end
+            } else {
+                unscored.start
+            }),
+            self.marks.after(start).next().filter(|_| self.layout.is_recurrent),
+            Some(self.lease.reach(cache.window_pages.available().saturating_sub(spare).max(1))),
+        ];
+        let last = stops.into_iter().flatten().fold(last, usize::min);
+        let end = room.cut(start..last, kind, scores, alignment).ok_or(Shortage::Room)?;
 
         let output = if scores {
             Output::Score(tokens[start + 1..=end].to_vec())
@@ -108,47 +171,80 @@ impl Running {
             Output::Nothing
         };
         let tokens = tokens[start - first..end - first].to_vec();
-        let position = start as u32;
-        let input = Input::Given(Given { kind, position, tokens, embeddings: Vec::new(), output });
-        *left -= input.positions();
-        room.outputs -= input.outputs();
-        Some(self.row(input))
+        let given = Given { kind, position: start as u32, tokens, embeddings: Vec::new(), output };
+        let (row, mut receipt) = self.row(cache, Input::Given(given))?;
+        room.spend(&row.input);
+        if self.layout.is_recurrent && self.marks.contains(end) {
+            receipt.snapshot = cache.take_snapshot();
+        }
+        Ok(Some((row, receipt)))
     }
 
-    fn row(&mut self, input: Input) -> (Row, Receipt) {
-        self.queued += input.positions();
+    fn row(&mut self, cache: &mut Cache, input: Input) -> Result<(Row, Receipt), Shortage> {
+        let end = self.queued + input.positions();
+        let [pages, window_pages] = self.lease.extend(cache, end).ok_or(Shortage::Pages)?;
+        self.queued = end;
         self.unsettled += 1;
-        let scores = matches!(input, Input::Given(Given { output: Output::Score(_), .. }));
-        let pages = self.pages[..self.queued.div_ceil(PAGE_TOKENS)].to_vec();
-        let receipt = Receipt { rank: self.rank, end: self.queued, scores };
-        (Row { slot: self.slot, pages, input }, receipt)
+        let purpose = match &input {
+            Input::Given(Given { output: Output::Nothing, .. }) => Purpose::Read,
+            Input::Given(Given { output: Output::Score(_), .. }) => Purpose::Score,
+            _ => Purpose::Sample,
+        };
+        let receipt = Receipt { rank: self.rank, end, purpose, snapshot: None };
+        Ok((Row { slot: self.slot, pages, window_pages, input }, receipt))
     }
 
-    pub fn settle(&mut self, receipt: Receipt, outcome: Outcome) {
+    pub fn settle(&mut self, cache: &mut Cache, receipt: Receipt, outcome: Outcome) {
         self.unsettled -= 1;
-        match outcome {
-            Err(fault) => self.job.fail(fault.into()),
-            Ok(tokens) if receipt.scores => {
-                self.job.scored(tokens);
-                self.job.reached(receipt.end);
-            }
-            Ok(tokens) => {
-                self.job.reached(receipt.end);
-                tokens.into_iter().for_each(|token| self.job.sampled(token));
-            }
+        let tokens = outcome.unwrap_or_else(|fault| {
+            self.faulted = true;
+            self.job.fail(fault.into());
+            Vec::new()
+        });
+        // A row that finds its slot done does nothing.
+        if self.faulted || receipt.purpose == Purpose::Sample && tokens.is_empty() {
+            receipt.snapshot.into_iter().for_each(|snapshot| cache.discard(snapshot));
+            return;
+        }
+        self.advance(cache, receipt);
+        if receipt.purpose == Purpose::Score {
+            self.job.scored(tokens);
+            self.job.reached(receipt.end);
+        } else {
+            self.job.reached(receipt.end);
+            tokens.into_iter().for_each(|token| self.job.sampled(token));
         }
     }
-}
 
-/// Where a chunk of `start..last` ends if it has `room`. It is cut between pages where it can be,
-/// which keeps the kernels' tiles full.
-fn cut(start: usize, last: usize, room: usize) -> Option<usize> {
-    let furthest = start + room;
-    let aligned = furthest - furthest % PAGE_TOKENS;
-    let end = match furthest >= last {
-        true => last,
-        false if aligned > start => aligned,
-        false => furthest,
-    };
-    (end > start).then_some(end)
+    /// Shares what a row has computed, and gives back the pages that it was the last to read.
+    fn advance(&mut self, cache: &mut Cache, receipt: Receipt) {
+        for tokens in self.job.shareable_pages(self.lease.published()..receipt.end) {
+            self.lease.publish(cache, tokens, self.queued);
+        }
+        for mark in self.marks.after(self.settled).take_while(|&mark| mark <= receipt.end) {
+            self.lease.keep_window(cache, mark);
+        }
+        if let Some(snapshot) = receipt.snapshot {
+            self.lease.keep_snapshot(cache, snapshot);
+        }
+        self.settled = receipt.end;
+        self.lease.trim(cache, self.settled);
+    }
+
+    /// Gives back its pages, and leaves its latest state with the cache. If it returns a snapshot,
+    /// the slot's state must be copied there next.
+    pub fn close(self, cache: &mut Cache) -> (Job, Option<u32>) {
+        let is_cut_short = (1..self.given).contains(&self.settled) && !self.faulted;
+        let can_go_on = is_cut_short && self.settled == self.lease.published();
+        let is_kept = self.marks.contains(self.settled);
+        let snapshot = (self.layout.is_recurrent && can_go_on && !is_kept)
+            .then(|| cache.take_snapshot())
+            .flatten();
+        snapshot.into_iter().for_each(|snapshot| self.lease.keep_snapshot(cache, snapshot));
+        if snapshot.is_some() || !self.layout.is_recurrent {
+            self.lease.keep_window(cache, self.settled);
+        }
+        self.lease.close(cache);
+        (self.job, snapshot)
+    }
 }

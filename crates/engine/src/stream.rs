@@ -5,14 +5,19 @@ use std::{sync::Arc, time::Duration};
 use flume::{Receiver, RecvTimeoutError};
 use volano_program::{BackendError, Fault, Token};
 
-use crate::Engine;
+use crate::{ConstraintError, Engine};
 
 /// Something that happened to a request.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
+    /// The request has left the queue. This comes first, and once.
+    Started {
+        /// Tokens at the start of the prompt that the prefix cache supplies.
+        cached_tokens: usize,
+    },
     /// The model has read more of the prompt.
     Prefill {
-        /// Tokens read. It only rises.
+        /// Tokens read, cached ones included. It only rises.
         done: usize,
         /// Tokens in the prompt.
         total: usize,
@@ -43,6 +48,8 @@ pub struct Finish {
     pub reason: FinishReason,
     /// Tokens in the prompt.
     pub prompt_tokens: usize,
+    /// Those of them that the prefix cache supplied.
+    pub cached_tokens: usize,
     /// Tokens in the reply, an end token included.
     pub generated_tokens: usize,
     /// How often it gave up its pages to an older request.
@@ -61,6 +68,9 @@ pub enum EngineError {
     /// This request failed, and others go on.
     #[error(transparent)]
     Fault(#[from] Fault),
+    /// So did this one's [`crate::Constraint`].
+    #[error("the grammar failed: {0}")]
+    Constraint(#[from] ConstraintError),
     /// Every request fails from now on.
     #[error("the device failed: {0}")]
     Device(Arc<BackendError>),

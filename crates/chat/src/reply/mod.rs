@@ -163,6 +163,7 @@ impl Reply {
     /// Queues at least one event for each of the engine's.
     fn absorb(&mut self, event: Result<engine::Event, EngineError>) {
         match event {
+            Ok(engine::Event::Started { .. }) => {}
             Ok(engine::Event::Prefill { done, total }) => self.emit(Event::Prefill { done, total }),
             Ok(engine::Event::PromptLogprobs(tokens)) => self.emit(Event::PromptLogprobs(tokens)),
             Ok(engine::Event::Token(token)) => self.add(token),

@@ -1,0 +1,62 @@
+//! Rules, such as grammars, that the host applies to a reply token by token.
+
+use std::{
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use volano_program::TokenId;
+
+/// Says which tokens may come next. The engine calls it while the forward pass runs, from any
+/// thread. An error or a panic fails its request and no other.
+pub trait Constraint: Send + Sync {
+    /// The tokens allowed after those accepted so far: bit `id % 32` of word `id / 32` is set if
+    /// `id` is allowed, and missing words allow nothing. `None` allows every token. To end the
+    /// reply, allow only [`crate::Request::end_tokens`].
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, ConstraintError>;
+
+    /// Moves past a token of the reply. Each comes once, but for the last, which no mask follows.
+    fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError>;
+
+    /// A copy in the same state that goes its own way, as for another sample or a run of drafts.
+    fn fork(&self) -> Box<dyn Constraint>;
+}
+
+impl Clone for Box<dyn Constraint> {
+    fn clone(&self) -> Self {
+        self.fork()
+    }
+}
+
+impl fmt::Debug for dyn Constraint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Constraint")
+    }
+}
+
+/// Why a [`Constraint`] cannot go on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConstraintError(pub String);
+
+/// A constraint, and how far it has followed its reply.
+pub(crate) struct Guide {
+    constraint: Box<dyn Constraint>,
+    accepted: usize,
+}
+
+impl Guide {
+    pub fn new(constraint: Box<dyn Constraint>) -> Self {
+        Self { constraint, accepted: 0 }
+    }
+
+    /// The mask for the token that follows `reply`.
+    pub fn mask_after(&mut self, reply: &[TokenId]) -> Result<Option<Vec<u32>>, ConstraintError> {
+        let unseen = &reply[std::mem::replace(&mut self.accepted, reply.len())..];
+        let work = AssertUnwindSafe(|| {
+            unseen.iter().try_for_each(|&token| self.constraint.accept(token))?;
+            self.constraint.mask()
+        });
+        catch_unwind(work).unwrap_or_else(|_| Err(ConstraintError("it panicked".to_owned())))
+    }
+}

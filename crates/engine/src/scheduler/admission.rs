@@ -1,0 +1,123 @@
+//! How jobs get a slot and pages, and how they give them back.
+
+use volano_program::{BackendError, Holder, SlotId};
+
+use super::Scheduler;
+use crate::cache::{Found, Lease, Marks};
+use crate::job::{Job, Leader};
+use crate::running::Running;
+
+impl Scheduler {
+    /// Gives slots to waiting jobs in turn, each with the pages for all its known tokens. Only a
+    /// job that waits for another to compute its prefix can be passed.
+    pub(super) fn admit(&mut self) -> Result<(), BackendError> {
+        // A pre-empted job goes back to the head of the queue, and none may pass it.
+        if self.waiting.is_empty() || self.running.iter().any(|one| one.preempted) {
+            return Ok(());
+        }
+        let mut index = 0;
+        while let Some(&slot) = self.free_slots.last()
+            && let Some(job) = self.waiting.get(index)
+        {
+            if job.leader.is_some_and(|leader| self.is_computing(leader)) {
+                index += 1;
+                continue;
+            }
+            let found = self.cache.find(job.shareable_pages(0..job.skippable()));
+            if let Some(leader) = self.leader(job, &found) {
+                self.follow(index, leader);
+                continue;
+            }
+            let (positions, spare) = (job.known(), self.spare());
+            let Some(lease) = Lease::open(&mut self.cache, &found, positions, spare) else { break };
+            let job = self.waiting.remove(index).expect("it was just looked at");
+            self.free_slots.pop();
+            self.start(job, slot, lease, &found)?;
+        }
+        Ok(())
+    }
+
+    /// Takes back the slots and pages of sequences that have left, and returns whether any had.
+    pub(super) fn release(&mut self) -> Result<bool, BackendError> {
+        let left: Vec<_> = self.running.extract_if(.., |one| one.has_left()).collect();
+        let has_any = !left.is_empty();
+        let mut copied = Ok(());
+        for one in left.into_iter().rev() {
+            let (slot, preempted) = (one.slot, one.preempted);
+            let (mut job, snapshot) = one.close(&mut self.cache);
+            if let Some(snapshot) = snapshot {
+                let (from, to) = (Holder::Slot(slot), Holder::Snapshot(snapshot));
+                copied = copied.and_then(|()| self.backend.copy_state(from, to));
+            }
+            self.free_slots.push(slot);
+            if !job.is_over() {
+                if preempted {
+                    job.preempted();
+                }
+                self.waiting.push_front(job);
+            }
+        }
+        copied.map(|()| has_any)
+    }
+
+    fn start(
+        &mut self,
+        mut job: Job,
+        slot: SlotId,
+        lease: Lease,
+        found: &Found,
+    ) -> Result<(), BackendError> {
+        let mut marks = Marks::default();
+        if self.cache.keeps_state() {
+            marks = Marks::new(&job.hints, found);
+            if !job.unscored.is_empty() {
+                marks.add(job.unscored.end);
+            }
+            for position in job.hints.lasting().chain([found.position()]) {
+                self.cache.refresh(found, position);
+            }
+        }
+        job.admitted(found.position());
+        let one = Running::new(job, self.next_rank, slot, lease, marks, self.cache.layout);
+        self.next_rank += 1;
+        self.backend.admit(slot, &self.running.push_mut(one).job.sequence)?;
+        match self.cache.snapshot(found) {
+            Some(snapshot) => {
+                self.backend.copy_state(Holder::Snapshot(snapshot), Holder::Slot(slot))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The pages and the window pages to leave for running sequences, so that a job is not
+    /// pre-empted as soon as it starts.
+    fn spare(&self) -> [usize; 2] {
+        let growing = self.running.iter().filter(|one| one.may_grow()).count();
+        let owed: usize = self.running.iter().map(|one| one.lease.window_pages_owed()).sum();
+        [growing, if self.cache.layout.has_window() { growing + owed } else { 0 }]
+    }
+
+    /// The running sequence that is about to put the most of `job`'s prompt in the cache.
+    fn leader(&self, job: &Job, found: &Found) -> Option<Leader> {
+        if self.cache.layout.is_recurrent && !self.cache.keeps_state() {
+            return None;
+        }
+        let leaders = self.running.iter().rev().filter_map(|one| {
+            let cached = one.lease.published().max(found.position());
+            Some(Leader { rank: one.rank, position: job.shared_with(&one.job, cached)? })
+        });
+        leaders.max_by_key(|leader| leader.position)
+    }
+
+    fn follow(&mut self, index: usize, leader: Leader) {
+        self.waiting[index].leader = Some(leader);
+        if let Some(place) = self.place(leader.rank).filter(|_| self.cache.keeps_state()) {
+            self.running[place].mark(leader.position);
+        }
+    }
+
+    fn is_computing(&self, leader: Leader) -> bool {
+        let published = |place: usize| self.running[place].lease.published();
+        self.place(leader.rank).is_some_and(|place| published(place) < leader.position)
+    }
+}

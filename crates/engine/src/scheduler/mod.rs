@@ -1,0 +1,179 @@
+//! Continuous batching over a paged cache, with steps queued ahead of the one being read.
+//!
+//! Requests are served oldest first. One that finds no page for its next token pre-empts the
+//! youngest, and since the cache holds a whole context, the oldest always gets through.
+
+mod admission;
+mod masks;
+mod step;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use volano_program::{Backend, BackendError, Capacity, Device, LoadProgress, Program, SlotId};
+
+use crate::cache::Cache;
+use crate::job::{Bounds, Job};
+use crate::layout::Layout;
+use crate::running::{Receipt, Running};
+use crate::status::Status;
+use crate::{EngineError, Health, Request, RequestError, Stream};
+
+/// How busy a scheduler is. What only the prefix cache keeps is not in use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    /// Requests without a slot.
+    pub waiting: usize,
+    /// Slots in use.
+    pub slots: usize,
+    /// Cache pages in use.
+    pub pages: usize,
+    /// Pages for layers with a window in use.
+    pub window_pages: usize,
+    /// Snapshots being written.
+    pub snapshots: usize,
+    /// Steps submitted and not yet read.
+    pub queued_steps: usize,
+}
+
+/// The engine's core. It has no thread, and the same calls always give the same steps.
+pub struct Scheduler {
+    backend: Box<dyn Backend>,
+    capacity: Capacity,
+    pub(crate) bounds: Bounds,
+    pub(crate) status: Arc<Status>,
+    cache: Cache,
+    free_slots: Vec<SlotId>,
+    /// Oldest first.
+    waiting: VecDeque<Job>,
+    /// By rank, which is oldest first too.
+    running: Vec<Running>,
+    next_rank: u64,
+    /// For each sampled step that has not been read, a receipt for each row.
+    queued: VecDeque<Vec<Receipt>>,
+}
+
+impl Scheduler {
+    /// Loads `program` onto `device`. A [`crate::Plan`] gives a capacity that fits.
+    pub fn load(
+        device: &dyn Device,
+        program: &Program,
+        capacity: &Capacity,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Self, BackendError> {
+        Ok(Self::new(device.load(program, capacity, progress)?, program, capacity))
+    }
+
+    /// Takes over a back end that was loaded with `program` and `capacity`.
+    ///
+    /// # Panics
+    /// If a step has fewer prompt tokens or outputs than [`Program::prompt_alignment`], which no
+    /// [`crate::Plan`] does.
+    pub fn new(backend: Box<dyn Backend>, program: &Program, capacity: &Capacity) -> Self {
+        let layout = Layout::of(program);
+        let fits = capacity.prompt_tokens.min(capacity.outputs) >= layout.alignment;
+        assert!(fits, "a step has no room for the program's smallest chunk");
+        Self {
+            capacity: *capacity,
+            bounds: Bounds {
+                context: layout.longest(capacity),
+                vocabulary: program.vocabulary().min(program.token_ids()),
+                shares_replies: backend.kinds_agree(),
+            },
+            backend,
+            status: Arc::new(Status::new(capacity.slots)),
+            cache: Cache::new(layout, capacity),
+            free_slots: (0..capacity.slots as u32).rev().map(SlotId).collect(),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            next_rank: 0,
+            queued: VecDeque::new(),
+        }
+    }
+
+    /// Queues a request, however many wait. Its events come as the scheduler is ticked.
+    pub fn submit(&mut self, request: Request) -> Result<Stream, RequestError> {
+        let (job, stream) = Job::new(request, self.bounds, || self.status.ticket(usize::MAX))?;
+        self.enqueue(job);
+        Ok(stream)
+    }
+
+    /// Fills the device's queue, then waits for the oldest step and sends its events.
+    pub fn tick(&mut self) {
+        self.tick_before(usize::MAX);
+    }
+
+    /// Ticks until nothing is left to do at positions before `horizon`, and leaves the device
+    /// idle. This lines sequences up, so that prefill and decode can be timed apart.
+    pub fn run_to(&mut self, horizon: usize) {
+        while self.tick_before(horizon) {}
+    }
+
+    /// Whether a tick would do nothing.
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    /// What is in use now.
+    pub fn in_use(&self) -> Load {
+        Load {
+            waiting: self.waiting.len(),
+            slots: self.capacity.slots - self.free_slots.len(),
+            pages: self.cache.pages.held(),
+            window_pages: self.cache.window_pages.held(),
+            snapshots: self.cache.snapshots.held(),
+            queued_steps: self.queued.len(),
+        }
+    }
+
+    pub(crate) fn enqueue(&mut self, mut job: Job) {
+        match self.status.health() {
+            Health::Failed(error) => job.fail(error),
+            _ => self.waiting.push_back(job),
+        }
+    }
+
+    /// Fails every request, now and from now on.
+    pub(crate) fn fail(&mut self, error: EngineError) {
+        self.status.fail(error.clone());
+        let running = self.running.drain(..).map(|one| one.job);
+        running.chain(self.waiting.drain(..)).for_each(|mut job| job.fail(error.clone()));
+        self.queued.clear();
+    }
+
+    /// Returns whether anything moved.
+    fn tick_before(&mut self, horizon: usize) -> bool {
+        self.advance(horizon).unwrap_or_else(|error| {
+            self.fail(EngineError::Device(Arc::new(error)));
+            false
+        })
+    }
+
+    fn advance(&mut self, horizon: usize) -> Result<bool, BackendError> {
+        self.waiting.retain(|job| !job.is_over());
+        let mut moved = self.release()?;
+        let mut has_read = false;
+        // A step whose masks wait for a token reads the steps before it. Nothing more is read
+        // then, so that the next forward pass is queued before the host waits again.
+        while !has_read
+            && self.queued.len() < self.capacity.queued_steps
+            && let Some(forward) = self.forward(horizon)?
+        {
+            has_read = self.read_for_masks(&forward.receipts)?;
+            self.sample(forward)?;
+        }
+        self.report_load();
+        moved |= has_read || self.read()?;
+        moved |= self.release()?;
+        self.report_load();
+        Ok(moved)
+    }
+
+    fn report_load(&self) {
+        self.status.set_load(self.running.len(), self.cache.usage());
+    }
+
+    /// The place in `running` of the sequence with this rank, if it is there.
+    fn place(&self, rank: u64) -> Option<usize> {
+        self.running.binary_search_by_key(&rank, |one| one.rank).ok()
+    }
+}

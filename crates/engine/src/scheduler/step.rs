@@ -1,0 +1,95 @@
+//! The life of a step: its rows are chosen, its forward pass and its sampler are queued, and some
+//! time later it is read.
+
+use volano_program::{BackendError, Holder, Row, Step, StepError};
+
+use super::Scheduler;
+use crate::room::Room;
+use crate::running::{Receipt, Running, Shortage};
+
+/// A step whose sampler has yet to be queued.
+pub(super) struct Forward {
+    pub receipts: Vec<Receipt>,
+    /// The copies of recurrent state that follow it.
+    copies: Vec<(Holder, Holder)>,
+}
+
+impl Scheduler {
+    /// Queues a forward pass, unless no sequence has a row for it.
+    pub(super) fn forward(&mut self, horizon: usize) -> Result<Option<Forward>, BackendError> {
+        let mut rows = Vec::with_capacity(self.running.len());
+        let starved = self.add_fed_rows(&mut rows, horizon);
+        self.make_way_for(starved);
+        self.admit()?;
+        let starved = self.add_given_rows(&mut rows, horizon);
+        self.make_way_for(starved);
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        let copy = |(row, receipt): &(Row, Receipt)| {
+            Some((Holder::Slot(row.slot), Holder::Snapshot(receipt.snapshot?)))
+        };
+        let copies = rows.iter().filter_map(copy).collect();
+        let (rows, receipts) = rows.into_iter().unzip();
+        self.backend.forward(&Step { rows })?;
+        Ok(Some(Forward { receipts, copies }))
+    }
+
+    pub(super) fn sample(&mut self, forward: Forward) -> Result<(), BackendError> {
+        let masks = self.masks(&forward.receipts);
+        self.backend.sample(&masks)?;
+        self.queued.push_back(forward.receipts);
+        forward.copies.into_iter().try_for_each(|(from, to)| self.backend.copy_state(from, to))
+    }
+
+    /// Waits for the oldest step, if any is queued.
+    pub(super) fn read(&mut self) -> Result<bool, BackendError> {
+        let Some(receipts) = self.queued.pop_front() else { return Ok(false) };
+        let outcomes = self.backend.receive()?;
+        if outcomes.len() != receipts.len() {
+            return Err(StepError("its outcomes do not match its rows").into());
+        }
+        for (receipt, outcome) in receipts.into_iter().zip(outcomes) {
+            let place = self.place(receipt.rank).expect("a sequence outlasts its rows");
+            self.running[place].settle(&mut self.cache, receipt, outcome);
+        }
+        Ok(true)
+    }
+
+    /// Adds a row for each decoding sequence that has a page for it. The others sit this step out,
+    /// and it returns the rank of their oldest.
+    fn add_fed_rows(&mut self, rows: &mut Vec<(Row, Receipt)>, horizon: usize) -> Option<u64> {
+        let mut starved = None;
+        for one in &mut self.running {
+            match one.fed_row(&mut self.cache, horizon) {
+                Ok(row) => rows.extend(row),
+                Err(_) => starved = starved.or(Some(one.rank)),
+            }
+        }
+        starved
+    }
+
+    /// Adds chunks until one does not fit, so that none is passed for ever. If that one lacks
+    /// pages, it returns its rank.
+    fn add_given_rows(&mut self, rows: &mut Vec<(Row, Receipt)>, horizon: usize) -> Option<u64> {
+        let decoding = rows.len();
+        let mut room = Room::beside(decoding, &self.capacity);
+        for one in &mut self.running {
+            match one.given_row(&mut self.cache, &mut room, decoding, horizon) {
+                Ok(row) => rows.extend(row),
+                Err(shortage) => return (shortage == Shortage::Pages).then_some(one.rank),
+            }
+        }
+        None
+    }
+
+    /// Pre-empts the youngest sequence for an older one, unless pages are coming back anyway.
+    fn make_way_for(&mut self, starved: Option<u64>) {
+        if let Some(starved) = starved
+            && !self.running.iter().any(Running::will_free_pages)
+            && let Some(youngest) = self.running.last_mut()
+        {
+            youngest.preempted = youngest.rank > starved;
+        }
+    }
+}
