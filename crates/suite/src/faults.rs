@@ -1,12 +1,12 @@
 //! Whatever goes wrong harms only its sender.
 
 use volano_program::{
-    BackendError, Ban, Device, Fault, Input, Kind, Mask, Output, PAGE_TOKENS, PageId, Row,
-    Sequence, SlotId, Step, TokenId,
+    BackendError, Ban, Device, Fault, Holder, Input, Kind, MAX_DRAFTS, Mask, Output, PAGE_TOKENS,
+    PageId, Row, Sequence, SlotId, Step, TokenId,
 };
 
 use crate::{
-    report::{Checked, ensure, same},
+    report::{Checked, Report, ensure, same},
     request::{Request, with_decoders},
     rig::{Rig, Seat, embedded, endless, given},
     token_loop::outcome,
@@ -17,31 +17,31 @@ const BANNED: TokenId = 5;
 
 /// A fault ends its row, and harms neither its neighbours nor the next user of its slot and pages.
 pub fn faults_stay_in_their_row(device: &dyn Device) {
-    with_decoders(device, |rig, decoder, report| {
-        let mut case = |name: &str, fault, mask: Option<Vec<u32>>, row: &dyn Fn(&Seat) -> Row| {
-            report.case(name, |_| contain(rig, fault, row, mask));
-        };
-        let poisoned = |kind, tokens, value: f32, output| {
-            let input = given(kind, 0, &vec![0; tokens], output);
-            embedded(input, vec![value; tokens * decoder.width])
-        };
-        for (name, input) in [
-            ("NaN in a prompt", poisoned(Kind::Prompt, 2 * PAGE_TOKENS, f32::NAN, Output::Sample)),
-            ("NaN in a reply", poisoned(Kind::Generated, 30, f32::NAN, Output::Sample)),
-            (
-                "infinity, scored",
-                poisoned(Kind::Prompt, 9, f32::INFINITY, Output::Score(vec![0; 9])),
-            ),
-        ] {
-            case(name, Fault::NotFinite, None, &|seat| seat.row(input.clone()));
-        }
-        let first_page = |seat: &Seat| seat.row_over(1, Input::Fed { drafts: vec![] });
-        case("no page to feed into", Fault::BadIndex, None, &first_page);
-        case("an empty mask", Fault::NothingAllowed, Some(vec![]), &|seat| seat.fed(&[]));
-        let banned = Some(vec![1 << BANNED]);
-        case("a mask of a banned token", Fault::NothingAllowed, banned, &|seat| seat.fed(&[]));
-        Ok(())
-    });
+    with_decoders(device, check_faults);
+}
+
+pub(crate) fn check_faults(rig: &mut Rig, report: &mut Report) -> Checked {
+    let width = rig.program.embedding_width();
+    let mut case = |name: &str, fault, mask: Option<Vec<u32>>, row: &dyn Fn(&Seat) -> Row| {
+        report.case(name, |_| contain(rig, fault, row, mask));
+    };
+    let poisoned = |kind, tokens, value: f32, output| {
+        let input = given(kind, 0, &vec![0; tokens], output);
+        embedded(input, vec![value; tokens * width])
+    };
+    for (name, input) in [
+        ("NaN in a prompt", poisoned(Kind::Prompt, 2 * PAGE_TOKENS, f32::NAN, Output::Sample)),
+        ("NaN in a reply", poisoned(Kind::Generated, 30, f32::NAN, Output::Sample)),
+        ("infinity, scored", poisoned(Kind::Prompt, 9, f32::INFINITY, Output::Score(vec![0; 9]))),
+    ] {
+        case(name, Fault::NotFinite, None, &|seat| seat.row(input.clone()));
+    }
+    let first_page = |seat: &Seat| seat.row_over(1, Input::Fed { drafts: vec![] });
+    case("no page to feed into", Fault::BadIndex, None, &first_page);
+    case("an empty mask", Fault::NothingAllowed, Some(vec![]), &|seat| seat.fed(&[]));
+    let banned = Some(vec![1 << BANNED]);
+    case("a mask of a banned token", Fault::NothingAllowed, banned, &|seat| seat.fed(&[]));
+    Ok(())
 }
 
 /// Runs a faulty row, of a sequence that has filled one page, between two sound ones.
@@ -74,31 +74,40 @@ fn contain(
 
 /// Steps and sequences that break the contract get an error, and leave no trace.
 pub fn malformed_input_is_refused(device: &dyn Device) {
-    with_decoders(device, |rig, _, report| {
-        let request = Request::new(1, 10, 4, rig.vocabulary);
-        let plain = request.answer(rig)?;
-        let seat = request.admit(rig)?;
-        for (name, rows) in malformed_steps(rig, &seat) {
-            report.case(name, |_| {
-                let result = rig.backend.forward(&Step { rows });
-                ensure(matches!(result, Err(BackendError::Step(_))), || format!("got {result:?}"))
-            });
-        }
-        let unknown = Sequence { end_tokens: vec![rig.vocabulary as TokenId], ..endless() };
-        let no_slot = SlotId(rig.capacity.slots as u32);
-        for (name, slot, sequence) in [
-            ("an unknown end token", seat.slot, unknown),
-            ("admission to no slot", no_slot, endless()),
-        ] {
-            report.case(name, |_| {
-                ensure(rig.backend.admit(slot, &sequence).is_err(), || "it was admitted".into())
-            });
-        }
-        report.case("receiving with nothing queued", |_| {
-            ensure(rig.backend.receive().is_err(), || "it returned outcomes".into())
+    with_decoders(device, check_refusals);
+}
+
+pub(crate) fn check_refusals(rig: &mut Rig, report: &mut Report) -> Checked {
+    let request = Request::new(1, 10, 4, rig.vocabulary);
+    let plain = request.answer(rig)?;
+    let seat = request.admit(rig)?;
+    for (name, rows) in malformed_steps(rig, &seat) {
+        report.case(name, |_| {
+            let result = rig.backend.forward(&Step { rows });
+            ensure(matches!(result, Err(BackendError::Step(_))), || format!("got {result:?}"))
         });
-        same("the reply afterwards", &request.answer_in(rig, &seat)?, &plain)
+    }
+    let unknown = Sequence { end_tokens: vec![rig.vocabulary as TokenId], ..endless() };
+    let no_slot = SlotId(rig.capacity.slots as u32);
+    for (name, slot, sequence) in
+        [("an unknown end token", seat.slot, unknown), ("admission to no slot", no_slot, endless())]
+    {
+        report.case(name, |_| {
+            ensure(rig.backend.admit(slot, &sequence).is_err(), || "it was admitted".into())
+        });
+    }
+    for holder in [Holder::Slot(no_slot), Holder::Snapshot(rig.capacity.snapshots as u32)] {
+        report.case(format!("a copy to or from {holder:?}"), |_| {
+            let own = Holder::Slot(seat.slot);
+            let refused = rig.backend.copy_state(own, holder).is_err()
+                && rig.backend.copy_state(holder, own).is_err();
+            ensure(refused, || "it was queued".into())
+        });
+    }
+    report.case("receiving with nothing queued", |_| {
+        ensure(rig.backend.receive().is_err(), || "it returned outcomes".into())
     });
+    same("the reply afterwards", &request.answer_in(rig, &seat)?, &plain)
 }
 
 fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
@@ -112,7 +121,8 @@ fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
     let zeros = |kind, count, output| vec![roomy.row(given(kind, 0, &vec![0; count], output))];
     let beyond = Input::Given(given(Kind::Prompt, PAGE_TOKENS - 1, &[1, 2], Output::Sample));
     let outputs = capacity.outputs + 1;
-    vec![
+    let with_window_pages = |pages| vec![Row { window_pages: pages, ..sound() }];
+    let mut steps = vec![
         ("no rows", vec![]),
         ("no tokens", vec![seat.prefill(&[])]),
         ("a slot twice", vec![sound(), sound()]),
@@ -122,6 +132,9 @@ fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
         ("too many pages", vec![with_pages(capacity.context / PAGE_TOKENS + 1).fed(&[])]),
         ("no such token", vec![seat.prefill(&[unknown])]),
         ("no such draft", vec![seat.fed(&[unknown])]),
+        ("too many drafts", vec![seat.fed(&[0; MAX_DRAFTS + 1])]),
+        ("no such window page", with_window_pages(vec![PageId(capacity.window_pages as u32)])),
+        ("uneven lists of pages", with_window_pages(vec![PageId(0); 2])),
         ("no such target", zeros(Kind::Prompt, 1, Output::Score(vec![unknown]))),
         ("too few targets", zeros(Kind::Prompt, 2, Output::Score(vec![0]))),
         (
@@ -134,5 +147,12 @@ fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
             "part of an embedding",
             vec![seat.row(embedded(given(Kind::Prompt, 0, &[1], Output::Sample), [0.0; 3]))],
         ),
-    ]
+    ];
+    if rig.program.is_recurrent() {
+        steps.push((
+            "a cut inside a chunk",
+            vec![seat.row(given(Kind::Prompt, 1, &[1], Output::Sample))],
+        ));
+    }
+    steps
 }

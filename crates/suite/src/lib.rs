@@ -1,10 +1,11 @@
 //! The tests that every Volano back end must pass.
 //!
 //! Each is a function of a [`Device`](volano_program::Device). It goes through all of its cases,
-//! then panics with a list of those that failed. [`backend_tests!`] makes a `#[test]` of each.
+//! then panics with the worst failures of each program. [`backend_tests!`] makes a `#[test]` of each.
 
 mod decoder;
 mod faults;
+mod models;
 mod ops;
 mod report;
 mod request;
@@ -12,11 +13,22 @@ mod rig;
 mod same_answer;
 mod sampler;
 mod seeded;
+mod state;
 mod token_loop;
 
 pub use decoder::{Decoder, DeltaShape, ExpertShape};
 pub use faults::{faults_stay_in_their_row, malformed_input_is_refused};
-pub use ops::{attention, awkward_shapes, encodings, fused_projections, whole_model};
+pub use models::{hybrid_model, sparse_model, windowed_model};
+pub use ops::{
+    activations_and_caps,
+    attention::{attention, attention_variants},
+    awkward_shapes,
+    delta_net::delta_net,
+    elementwise::elementwise,
+    encodings,
+    experts::experts,
+    fused_projections, whole_model, whole_stateful_model,
+};
 pub use same_answer::{same_answer, same_answer_at_published_widths, same_answer_at_scale};
 pub use sampler::{draws_follow_the_softmax, sampler};
 pub use token_loop::{drafts, replay, steps_queued_ahead};
@@ -42,7 +54,13 @@ macro_rules! backend_tests {
             awkward_shapes($tolerance)
             fused_projections($tolerance)
             attention($tolerance)
+            attention_variants($tolerance)
+            activations_and_caps($tolerance)
+            elementwise($tolerance)
+            delta_net($tolerance)
+            experts($tolerance)
             whole_model($tolerance)
+            whole_stateful_model($tolerance)
             sampler()
             draws_follow_the_softmax()
             replay()
@@ -51,6 +69,9 @@ macro_rules! backend_tests {
             faults_stay_in_their_row()
             malformed_input_is_refused()
             same_answer()
+            sparse_model()
+            hybrid_model()
+            windowed_model()
         }
     };
     (@each $attributes:tt $device:expr; $($name:ident $arguments:tt)*) => {

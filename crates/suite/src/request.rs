@@ -1,6 +1,6 @@
 //! Whole requests, and the plainest way to answer one, which other ways must match.
 
-use volano_program::{Device, Mask, Sampling, Sequence, Token};
+use volano_program::{Device, MAX_DRAFTS, Mask, Sampling, Sequence, Token};
 
 use crate::{
     Decoder,
@@ -8,9 +8,6 @@ use crate::{
     rig::{CAPACITY, Rig, Seat},
     seeded::Seeded,
 };
-
-/// The most drafts that a test puts in a row.
-pub const DRAFTS: usize = 4;
 
 /// A prompt and how to answer it.
 #[derive(Clone)]
@@ -42,9 +39,17 @@ impl Request {
         Self { sequence, grammar: Vec::new() }
     }
 
+    /// What is left of it after the first tokens of its reply.
+    pub fn resumed(&self, replied: &[Token]) -> Self {
+        let mut resumed = self.clone();
+        resumed.sequence.reply = replied.iter().map(|token| token.id).collect();
+        resumed.sequence.budget -= replied.len() as u32;
+        resumed
+    }
+
     pub fn admit(&self, rig: &mut Rig) -> Checked<Seat> {
         let Sequence { prompt, reply, budget, .. } = &self.sequence;
-        rig.admit(&self.sequence, prompt.len() + reply.len() + *budget as usize + DRAFTS)
+        rig.admit(&self.sequence, prompt.len() + reply.len() + *budget as usize + MAX_DRAFTS)
     }
 
     /// The masks of a row that has `drafts`, and follows `replied` tokens of the reply.
@@ -75,14 +80,11 @@ impl Request {
 }
 
 /// Runs a test on each of the tiny models.
-pub fn with_decoders(
-    device: &dyn Device,
-    test: impl Fn(&mut Rig, &Decoder, &mut Report) -> Checked,
-) {
+pub fn with_decoders(device: &dyn Device, test: impl Fn(&mut Rig, &mut Report) -> Checked) {
     Report::run(device.name(), |report| {
         for decoder in Decoder::pair() {
             report.case(decoder.encoding, |report| {
-                test(&mut Rig::load(device, &decoder.program(), CAPACITY)?, &decoder, report)
+                test(&mut Rig::load(device, &decoder.program(), CAPACITY)?, report)
             });
         }
         Ok(())

@@ -27,9 +27,8 @@ pub struct Rig {
     pub backend: Box<dyn Backend>,
     pub capacity: Capacity,
     pub vocabulary: usize,
-    pub prompt_alignment: usize,
+    pub program: Program,
     pub rng: Rng,
-    window: Option<usize>,
     free_slots: Vec<SlotId>,
     free_pages: Vec<PageId>,
     /// Taken from the back, where those that have just left a window go.
@@ -56,8 +55,7 @@ impl Rig {
             free_slots: Vec::new(),
             free_pages: Vec::new(),
             free_window_pages: VecDeque::new(),
-            prompt_alignment: program.prompt_alignment(),
-            window: program.window(),
+            program: program.clone(),
         };
         rig.vacate();
         Ok(rig)
@@ -77,7 +75,7 @@ impl Rig {
         let slot = self.free_slots.pop().ok_or("the test has run out of slots")?;
         let left = self.free_pages.len().checked_sub(positions.div_ceil(PAGE_TOKENS));
         let pages = self.free_pages.split_off(left.ok_or("the test has run out of pages")?);
-        let windowed = pages.iter().filter(|_| self.window.is_some());
+        let windowed = pages.iter().filter(|_| self.program.window().is_some());
         let window_pages =
             windowed.map(|_| self.free_window_pages.pop_back()).collect::<Option<_>>();
         let window_pages = window_pages.ok_or("the test has run out of window pages")?;
@@ -88,7 +86,7 @@ impl Rig {
     /// Readies a seat for a row at `positions`. It gives up the pages behind the window, though
     /// its rows go on listing them, and each page that it starts is the one last given up.
     pub fn slide(&mut self, seat: &mut Seat, positions: Range<usize>) {
-        let Some(window) = self.window else { return };
+        let Some(window) = self.program.window() else { return };
         let behind = (positions.start + 1).saturating_sub(window) / PAGE_TOKENS;
         self.free_window_pages.extend(&seat.window_pages[seat.released..behind]);
         seat.released = behind;

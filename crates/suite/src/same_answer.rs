@@ -3,7 +3,7 @@
 use volano_program::{Capacity, Device, Kind, Output, Row, Token};
 
 use crate::{
-    Decoder,
+    Decoder, DeltaShape, ExpertShape,
     report::{Checked, Report, ensure, same},
     request::{Request, with_decoders},
     rig::{CAPACITY, Rig, Seat, given},
@@ -26,49 +26,61 @@ type Trace = Vec<(u64, Token)>;
 
 /// Alone or in a batch, beside prompts or not, in any chunks, on any pages and at any capacity.
 pub fn same_answer(device: &dyn Device) {
-    with_decoders(device, |rig, decoder, report| {
-        let lengths = [130, 63, 1, 300, 64, 17].into_iter().chain((0..64).map(|i| 1 + i * 7 % 11));
-        let requests = requests(lengths, 5, decoder);
-        let alone = answer_alone(rig, &requests)?;
-        let batches =
-            [2, 3, 8, 9, 17, 33, 70].map(|rows| Schedule { rows, chunk: 320, mixed: false });
-        let chunks = [(3, 1), (6, 7), (9, 16), (17, 64), (70, 100)].map(|(rows, chunk)| Schedule {
-            rows,
-            chunk,
-            mixed: true,
-        });
-        for schedule in batches.into_iter().chain(chunks) {
-            schedule.check(rig, &requests, &alone, report);
-        }
-        // Its pages are fresh, where most of those above were stale.
-        report.case("a smaller capacity", |report| {
-            let small = Capacity {
-                slots: 9,
-                pages: 23,
-                window_pages: 25,
-                snapshots: 0,
-                context: 320,
-                prompt_tokens: 48,
-                outputs: 9,
-                queued_steps: 1,
-            };
-            let rig = &mut Rig::load(device, &decoder.program(), small)?;
-            Schedule { rows: 9, chunk: 48, mixed: true }.check(rig, &requests, &alone, report);
-            Ok(())
-        });
+    with_decoders(device, |rig, report| check_schedules(device, rig, report));
+}
+
+pub(crate) fn check_schedules(device: &dyn Device, rig: &mut Rig, report: &mut Report) -> Checked {
+    let lengths = [130, 63, 1, 300, 64, 17].into_iter().chain((0..64).map(|i| 1 + i * 7 % 11));
+    let requests = requests(lengths, 5, rig.vocabulary);
+    let alone = answer_alone(rig, &requests)?;
+    let batches = [2, 3, 8, 9, 17, 33, 70].map(|rows| Schedule { rows, chunk: 320, mixed: false });
+    let chunks = [(3, 1), (6, 7), (9, 16), (17, 64), (70, 100)].map(|(rows, chunk)| Schedule {
+        rows,
+        chunk,
+        mixed: true,
+    });
+    for schedule in batches.into_iter().chain(chunks) {
+        schedule.check(rig, &requests, &alone, report);
+    }
+    // Its pages are fresh, where most of those above were stale.
+    report.case("a smaller capacity", |report| {
+        let small = Capacity {
+            slots: 9,
+            pages: 23,
+            window_pages: 25,
+            snapshots: 0,
+            context: 320,
+            prompt_tokens: rig.program.prompt_alignment().max(48),
+            outputs: 9,
+            queued_steps: 1,
+        };
+        let rig = &mut Rig::load(device, &rig.program, small)?;
+        Schedule { rows: 9, chunk: 48, mixed: true }.check(rig, &requests, &alone, report);
         Ok(())
     });
+    Ok(())
 }
 
 /// [`same_answer_at_scale`] at the widths of well-known models, for which back ends pick other
 /// tiles and splits than for tiny ones. It is heavy, so [`crate::backend_tests!`] leaves it out.
 pub fn same_answer_at_published_widths(device: &dyn Device) {
     let llama_8b = Decoder::llama_3_1_8b(1);
-    let six_bits = Decoder { encoding: TWO_LEVEL6, ..llama_8b };
-    same_answer_at_scale(
-        device,
-        &[llama_8b, six_bits, Decoder::qwen3_0_6b(2), Decoder::llama_3_2_1b(2)],
-    );
+    let with_experts = |count, decoder: Decoder| Decoder {
+        experts: decoder.experts.map(|shape| ExpertShape { count, ..shape }),
+        ..decoder
+    };
+    let mut hybrid = with_experts(64, Decoder::qwen3_5_35b_a3b(2));
+    hybrid.delta_net = hybrid.delta_net.map(|shape| DeltaShape { attention_every: 2, ..shape });
+    let decoders = [
+        llama_8b,
+        Decoder { encoding: TWO_LEVEL6, ..llama_8b },
+        Decoder::qwen3_0_6b(2),
+        Decoder::llama_3_2_1b(2),
+        Decoder::qwen3_30b_a3b(1),
+        hybrid,
+        with_experts(8, Decoder::gpt_oss_20b(2)),
+    ];
+    same_answer_at_scale(device, &decoders);
 }
 
 /// The same bits in decode batches of up to 256 rows, and in chunks of 1 to 2,048 tokens. It
@@ -82,27 +94,30 @@ pub fn same_answer_at_scale(device: &dyn Device, decoders: &[Decoder]) {
         .map(|(rows, chunk)| Schedule { rows, chunk, mixed: true });
     Report::run(device.name(), |report| {
         for decoder in decoders {
-            report.case(format!("width {}, {}", decoder.width, decoder.encoding), |report| {
-                let rig = &mut Rig::load(device, &decoder.program(), LARGE)?;
-                let short =
-                    (0..249).map(|i| if i % 50 == 20 { 300 + 3 * i } else { 1 + i * 7 % 40 });
-                let lengths = [254, 1500, 1, 2100, 511, 63, 1022].into_iter().chain(short);
-                let requests = requests(lengths, 4, decoder);
-                let alone = answer_alone(rig, &requests)?;
-                for schedule in batches.into_iter().chain(chunks) {
-                    schedule.check(rig, &requests, &alone, report);
-                }
-                Ok(())
-            });
+            report.case(
+                format!("width {}, {} heads, {}", decoder.width, decoder.heads, decoder.encoding),
+                |report| {
+                    let rig = &mut Rig::load(device, &decoder.program(), LARGE)?;
+                    let short =
+                        (0..249).map(|i| if i % 50 == 20 { 300 + 3 * i } else { 1 + i * 7 % 40 });
+                    let lengths = [254, 1500, 1, 2100, 511, 63, 1022].into_iter().chain(short);
+                    let requests = requests(lengths, 4, rig.vocabulary);
+                    let alone = answer_alone(rig, &requests)?;
+                    for schedule in batches.into_iter().chain(chunks) {
+                        schedule.check(rig, &requests, &alone, report);
+                    }
+                    Ok(())
+                },
+            );
         }
         Ok(())
     });
 }
 
-fn requests(lengths: impl Iterator<Item = usize>, budget: u32, decoder: &Decoder) -> Vec<Request> {
+fn requests(lengths: impl Iterator<Item = usize>, budget: u32, vocabulary: usize) -> Vec<Request> {
     (0..)
         .zip(lengths)
-        .map(|(seed, length)| Request::new(seed, length, budget, decoder.vocabulary))
+        .map(|(seed, length)| Request::new(seed, length, budget, vocabulary))
         .collect()
 }
 
@@ -153,10 +168,10 @@ impl Schedule {
             rig.rng.shuffle(&mut order);
             let (mut rows, mut owners) = (Vec::new(), Vec::new());
             for running in order {
-                let most = self.chunk.max(rig.prompt_alignment).min(room);
+                let most = self.chunk.max(rig.program.prompt_alignment()).min(room);
                 let chunk = match running.unread() {
                     unread if unread <= most => unread,
-                    _ => most - most % rig.prompt_alignment,
+                    _ => most - most % rig.program.prompt_alignment(),
                 };
                 room -= chunk;
                 if let Some(row) = running.next_row(rig, chunk, decode) {

@@ -3,8 +3,8 @@
 use volano_program::{Ban, Device, Kind, Outcome, Output, PAGE_TOKENS, Row, Token, TokenId};
 
 use crate::{
-    report::{Checked, same},
-    request::{DRAFTS, Request, with_decoders},
+    report::{Checked, Report, same},
+    request::{Request, with_decoders},
     rig::{Rig, Seat, given},
     seeded::Seeded,
 };
@@ -14,33 +14,33 @@ const PROMPT: usize = PAGE_TOKENS - 2;
 
 /// Giving a reply's tokens, to score or to resume it, has the same effect as feeding them had.
 pub fn replay(device: &dyn Device) {
-    with_decoders(device, |rig, _, report| {
-        for seed in 0..4 {
-            let request = Request::new(seed, PROMPT, 20, rig.vocabulary);
-            let plain = request.answer(rig)?;
-            report.case(format!("seed {seed}, scored"), |_| {
-                let (seat, ids) = (request.admit(rig)?, ids(&plain));
-                let score = Output::Score(ids[1..].to_vec());
-                let scored = replayed(rig, &seat, &request, &ids[..ids.len() - 1], score)?;
-                same("the reply", &scored, &plain[1..])
+    with_decoders(device, |rig, report| check_replay(rig, report, [20; 4]));
+}
+
+pub(crate) fn check_replay(rig: &mut Rig, report: &mut Report, budgets: [u32; 4]) -> Checked {
+    for (seed, budget) in (0..).zip(budgets) {
+        let request = Request::new(seed, PROMPT, budget, rig.vocabulary);
+        let plain = request.answer(rig)?;
+        report.case(format!("seed {seed}, scored"), |_| {
+            let (seat, ids) = (request.admit(rig)?, ids(&plain));
+            let score = Output::Score(ids[1..].to_vec());
+            let scored = replayed(rig, &seat, &request, &ids[..ids.len() - 1], score)?;
+            same("the reply", &scored, &plain[1..])
+        });
+        for kept in [1, 2, budget as usize - 9] {
+            report.case(format!("seed {seed}, resumed after {kept}"), |_| {
+                let resumed = request.resumed(&plain[..kept]);
+                let seat = resumed.admit(rig)?;
+                let mut rest =
+                    replayed(rig, &seat, &resumed, &resumed.sequence.reply, Output::Sample)?;
+                for _ in 0..resumed.sequence.budget {
+                    rest.extend(rig.step(vec![seat.fed(&[])], &[])?.remove(0)?);
+                }
+                same("the rest", &rest, &plain[kept..])
             });
-            for kept in [1, 2, 11] {
-                report.case(format!("seed {seed}, resumed after {kept}"), |_| {
-                    let mut resumed = request.clone();
-                    resumed.sequence.reply = ids(&plain[..kept]);
-                    resumed.sequence.budget -= kept as u32;
-                    let seat = resumed.admit(rig)?;
-                    let mut rest =
-                        replayed(rig, &seat, &resumed, &resumed.sequence.reply, Output::Sample)?;
-                    for _ in 0..resumed.sequence.budget {
-                        rest.extend(rig.step(vec![seat.fed(&[])], &[])?.remove(0)?);
-                    }
-                    same("the rest", &rest, &plain[kept..])
-                });
-            }
         }
-        Ok(())
-    });
+    }
+    Ok(())
 }
 
 fn replayed(
@@ -59,14 +59,16 @@ fn replayed(
 
 /// Steps and admissions queue up in order, and those behind a sequence's end leave it alone.
 pub fn steps_queued_ahead(device: &dyn Device) {
-    with_decoders(device, |rig, _, report| {
-        for depth in 1..=rig.capacity.queued_steps {
-            report.case(format!("{depth} queued"), |_| run_ahead(rig, depth));
-        }
-        report.case("an admission between queued steps", |_| admit_in_order(rig));
-        report.case("rows of a done slot", |_| done_rows_write_nothing(rig));
-        Ok(())
-    });
+    with_decoders(device, check_queueing);
+}
+
+pub(crate) fn check_queueing(rig: &mut Rig, report: &mut Report) -> Checked {
+    for depth in 1..=rig.capacity.queued_steps {
+        report.case(format!("{depth} queued"), |_| run_ahead(rig, depth));
+    }
+    report.case("an admission between queued steps", |_| admit_in_order(rig));
+    report.case("rows of a done slot", |_| done_rows_write_nothing(rig));
+    Ok(())
 }
 
 fn run_ahead(rig: &mut Rig, depth: usize) -> Checked {
@@ -125,60 +127,73 @@ fn done_rows_write_nothing(rig: &mut Rig) -> Checked {
 
 /// However many drafts are right, the reply is that of plain decoding.
 pub fn drafts(device: &dyn Device) {
-    const BUDGET: u32 = 18;
-    with_decoders(device, |rig, _, report| {
-        let vocabulary = rig.vocabulary;
-        let request = |seed| Request::new(seed, PROMPT, BUDGET, vocabulary);
-        for (seed, name) in (0..).zip(["greedy", "sampled", "cut off", "penalized"]) {
-            report.case(name, |_| {
-                let plain = request(seed).answer(rig)?;
-                speculate(rig, &request(seed), &plain, &plain)
-            });
-        }
-        report.case("masked", |_| {
-            let mut seeded = Seeded::new(0);
-            let grammar = (0..BUDGET).map(|_| seeded.mask(vocabulary)).collect();
-            let masked = Request { grammar, ..request(3) };
-            let plain = masked.answer(rig)?;
-            speculate(rig, &masked, &plain, &plain)
-        });
-        report.case("a ban that a draft starts", |_| {
-            let mut banning = request(1);
-            let free = ids(&banning.answer(rig)?);
-            banning.sequence.bans = vec![Ban { token: free[3], after: Some(free[2]) }];
-            let plain = banning.answer(rig)?;
-            speculate(rig, &banning, &plain, &plain)
-        });
-        report.case("an end token among them", |_| {
-            let mut ending = request(1);
-            let unended = ending.answer(rig)?;
-            let mut plain = unended.clone();
-            end_at(&mut ending, &mut plain, 7);
-            speculate(rig, &ending, &unended, &plain)
-        });
-        Ok(())
-    });
+    with_decoders(device, |rig, report| check_drafts(rig, report, 4));
 }
 
-/// Runs one row for each number of right drafts, which it takes from `guesses`.
-fn speculate(rig: &mut Rig, request: &Request, guesses: &[Token], plain: &[Token]) -> Checked {
+pub(crate) fn check_drafts(rig: &mut Rig, report: &mut Report, count: usize) -> Checked {
+    let (vocabulary, budget) = (rig.vocabulary, 2 * count as u32 + 10);
+    let request = |seed| Request::new(seed, PROMPT, budget, vocabulary);
+    for (seed, name) in (0..).zip(["greedy", "sampled", "cut off", "penalized"]) {
+        report.case(name, |_| {
+            let plain = request(seed).answer(rig)?;
+            speculate(rig, count, &request(seed), &plain, &plain)
+        });
+    }
+    report.case("masked", |_| {
+        let mut seeded = Seeded::new(0);
+        let grammar = (0..budget).map(|_| seeded.mask(vocabulary)).collect();
+        let masked = Request { grammar, ..request(3) };
+        let plain = masked.answer(rig)?;
+        speculate(rig, count, &masked, &plain, &plain)
+    });
+    report.case("a ban that a draft starts", |_| {
+        let mut banning = request(1);
+        let free = ids(&banning.answer(rig)?);
+        banning.sequence.bans = vec![Ban { token: free[3], after: Some(free[2]) }];
+        let plain = banning.answer(rig)?;
+        speculate(rig, count, &banning, &plain, &plain)
+    });
+    report.case("an end token among them", |_| {
+        let mut ending = request(1);
+        let unended = ending.answer(rig)?;
+        let mut plain = unended.clone();
+        end_at(&mut ending, &mut plain, 7);
+        speculate(rig, count, &ending, &unended, &plain)
+    });
+    Ok(())
+}
+
+/// Runs one row for each number of right drafts out of `count`, which it takes from `guesses`.
+fn speculate(
+    rig: &mut Rig,
+    count: usize,
+    request: &Request,
+    guesses: &[Token],
+    plain: &[Token],
+) -> Checked {
     rig.vacate();
-    let seats = (0..=DRAFTS).map(|_| request.admit(rig)).collect::<Checked<Vec<_>>>()?;
-    let masks: Vec<_> = (0..=DRAFTS).flat_map(|row| request.masks(row, 0, 0)).collect();
-    let rows = seats.iter().map(|seat| seat.prefill(&request.sequence.prompt)).collect();
-    same("the prompts", &rig.step(rows, &masks)?, &vec![outcome(plain, 0, 1); seats.len()])?;
+    let mut seats = (0..=count).map(|_| request.admit(rig)).collect::<Checked<Vec<_>>>()?;
+    for seats in seats.chunks(rig.capacity.prompt_tokens / PROMPT) {
+        let masks: Vec<_> = (0..seats.len()).flat_map(|row| request.masks(row, 0, 0)).collect();
+        let rows = seats.iter().map(|seat| seat.prefill(&request.sequence.prompt)).collect();
+        same("the prompts", &rig.step(rows, &masks)?, &vec![outcome(plain, 0, 1); seats.len()])?;
+    }
 
     for step in 0..plain.len() {
         let (mut rows, mut masks, mut expected) = (Vec::<Row>::new(), Vec::new(), Vec::new());
-        for (right, seat) in seats.iter().enumerate() {
+        for (right, seat) in seats.iter_mut().enumerate() {
             let replied = 1 + step * (right + 1);
             let mut drafts: Vec<_> =
-                (replied..replied + DRAFTS).map(|i| guesses.get(i).map_or(0, |t| t.id)).collect();
+                (replied..replied + count).map(|i| guesses.get(i).map_or(0, |t| t.id)).collect();
             if let Some(wrong) = drafts.get_mut(right) {
                 *wrong ^= 1;
             }
+            if replied < plain.len() {
+                let position = request.sequence.prompt.len() + replied - 1;
+                rig.slide(seat, position..position + 1 + count);
+            }
             rows.push(seat.fed(&drafts));
-            masks.extend(request.masks(right, replied, DRAFTS));
+            masks.extend(request.masks(right, replied, count));
             expected.push(outcome(plain, replied, right + 1));
         }
         same(&format!("step {step}, by right drafts"), &rig.step(rows, &masks)?, &expected)?;
@@ -199,6 +214,6 @@ pub(crate) fn outcome(reply: &[Token], start: usize, count: usize) -> Outcome {
     Ok(reply.iter().skip(start).take(count).cloned().collect())
 }
 
-fn ids(tokens: &[Token]) -> Vec<TokenId> {
+pub(crate) fn ids(tokens: &[Token]) -> Vec<TokenId> {
     tokens.iter().map(|token| token.id).collect()
 }

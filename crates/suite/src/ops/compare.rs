@@ -1,38 +1,26 @@
 //! Runs one program on a device and on the reference, in batches of many shapes.
 
-use std::fmt;
+use std::{fmt, iter::repeat_with};
 
 use volano_program::{
-    Device, Embedding, Given,
-    Kind::{self, Generated, Prompt},
-    Op, Output, Program,
-    reference::Reference,
+    Device, Embedding, Fault, Given, Op, Output, Program, TokenId, reference::Reference,
 };
 
+use super::batches::{self, Batch, Share};
 use crate::{
-    report::{Checked, Report, ensure},
-    rig::{CAPACITY, Rig, endless, given},
+    report::{Checked, Report, same},
+    rig::{CAPACITY, Rig, embedded, endless, given},
     seeded::Seeded,
 };
 
 /// A program, and the inputs to try it on.
 pub struct Case {
     pub program: Program,
-    /// The sizes of input vectors, taken in turn.
+    /// The sizes of the vectors that stand in for most tokens, taken in turn. Empty for none.
     pub magnitudes: &'static [f32],
     /// Whether the output includes the input, which then must not hide the error of the rest.
     pub residual: bool,
-    /// Positions that the first sequence gets before the others start.
-    pub depth: usize,
-}
-
-/// A sequence's share of a step. The nth share belongs to the nth sequence.
-#[derive(Clone, Copy)]
-struct Share {
-    kind: Kind,
-    tokens: usize,
-    /// Whether all its tokens have logits, or only the last.
-    scored: bool,
+    pub batches: Vec<Batch>,
 }
 
 /// Where a vector of logits came from.
@@ -45,29 +33,30 @@ struct Origin {
 
 impl Case {
     pub fn new(program: Program) -> Self {
-        Self { program, magnitudes: &[1.0], residual: false, depth: 0 }
+        let batches = if program.is_recurrent() { batches::aligned() } else { batches::usual(0) };
+        Self { program, magnitudes: &[1.0], residual: false, batches }
     }
 
     pub fn compare(&self, device: &dyn Device, tolerance: f32, report: &mut Report) -> Checked {
-        let steps = steps(self.depth);
         let mut rigs = [
             Rig::load(device, &self.program, CAPACITY)?,
             Rig::load(&Reference, &self.program, CAPACITY)?,
         ];
         // Both rigs shuffle alike, so one list of seats serves them.
         let mut seats = Vec::new();
-        for sequence in 0..steps.iter().map(Vec::len).max().unwrap_or(0) {
-            let length = steps.iter().filter_map(|step| step.get(sequence)).map(|s| s.tokens).sum();
+        for sequence in 0..self.batches.iter().map(Vec::len).max().unwrap_or(0) {
+            let shares = self.batches.iter().filter_map(|batch| batch.get(sequence));
+            let length = shares.map(|share| share.tokens).sum();
             rigs[0].admit(&endless(), length)?;
             seats.push((rigs[1].admit(&endless(), length)?, 0));
         }
 
-        let seeded = &mut Seeded::new(0);
-        let mut largest = 0_f32;
-        for step in &steps {
+        let (seeded, dealt) = (&mut Seeded::new(0), &mut 0);
+        let (mut largest, mut failures) = (0_f32, Vec::new());
+        for (number, batch) in self.batches.iter().enumerate() {
             let (mut rows, mut origins) = (Vec::new(), Vec::new());
-            for (row, (share, (seat, position))) in step.iter().zip(&mut seats).enumerate() {
-                let given = self.input(*share, *position, seeded);
+            for (row, (share, (seat, position))) in batch.iter().zip(&mut seats).enumerate() {
+                let given = self.input(*share, *position, seeded, dealt);
                 let first = if share.scored { 0 } else { share.tokens - 1 };
                 origins.extend((first..share.tokens).map(|index| {
                     let embedding = given.embeddings.iter().find(|e| e.start == index);
@@ -80,29 +69,62 @@ impl Case {
             }
             let (got, outcomes) = rigs[0].observe(rows.clone())?;
             let (expected, _) = rigs[1].observe(rows)?;
-            let errors = self.errors(&got, &expected, &origins);
-            largest = errors.iter().copied().fold(largest, f32::max);
-            report.case(describe(step), |_| {
-                judge(&errors, &origins, tolerance)?;
-                outcomes.into_iter().try_for_each(|outcome| Ok(outcome.map(drop)?))
-            });
+
+            let errors = self.errors(&got, &expected, &origins).into_iter().zip(&origins);
+            let errors: Vec<_> = errors.filter(|(_, origin)| !batch[origin.row].faulty).collect();
+            largest = errors.iter().map(|error| error.0).fold(largest, f32::max);
+            let faults: Vec<_> = outcomes.into_iter().map(Result::err).collect();
+            let due: Vec<_> = batch.iter().map(|s| s.faulty.then_some(Fault::NotFinite)).collect();
+            let misplaced = same("the fault of row", &faults, &due).err();
+            let failure = judge(&errors, batch, tolerance)
+                .or(misplaced.map(|error| (f32::INFINITY, error.to_string())));
+            failures.extend(failure.map(|(error, text)| {
+                (error, format!("step {number}, {}: {text}", batches::describe(batch)))
+            }));
+
+            for (_, (seat, position)) in batch.iter().zip(&mut seats).filter(|(s, _)| s.faulty) {
+                rigs.iter_mut().try_for_each(|rig| rig.backend.admit(seat.slot, &endless()))?;
+                *position = 0;
+            }
         }
         println!("largest error {largest:.1e} in {self}");
+        failures.sort_by(|a, b| b.0.total_cmp(&a.0));
+        failures.into_iter().for_each(|(_, text)| report.fail(text));
         Ok(())
     }
 
-    /// Random tokens, most of which have a vector standing in for them.
-    fn input(&self, share: Share, position: usize, seeded: &mut Seeded) -> Given {
-        let tokens = seeded.tokens(share.tokens, self.program.token_ids());
+    /// `dealt` counts the tokens that have been taken in turn from shares' ranges of ids.
+    fn input(
+        &self,
+        share: Share,
+        position: usize,
+        seeded: &mut Seeded,
+        dealt: &mut usize,
+    ) -> Given {
+        let width = self.program.embedding_width();
+        let tokens = match share.ids {
+            None => seeded.tokens(share.tokens, self.program.token_ids()),
+            Some(ids) => {
+                let deal = || {
+                    *dealt += 1;
+                    (ids.first + *dealt % ids.count) as TokenId
+                };
+                repeat_with(deal).take(share.tokens).collect()
+            }
+        };
         let output =
             if share.scored { Output::Score(vec![0; share.tokens]) } else { Output::Sample };
+        let given = given(share.kind, position, &tokens, output);
+        if share.faulty && share.ids.is_none() {
+            return embedded(given, vec![f32::NAN; share.tokens * width]);
+        }
         let replaced = (0..share.tokens).filter(|index| (position + index) % 5 != 1);
-        let embeddings = replaced.map(|start| {
-            let magnitude = self.magnitudes[(position + start) % self.magnitudes.len()];
-            let vectors = seeded.floats(self.program.embedding_width(), magnitude).into();
-            Embedding { start, vectors }
+        let embeddings = replaced.filter_map(|start| {
+            let magnitude =
+                self.magnitudes[(position + start).checked_rem(self.magnitudes.len())?];
+            Some(Embedding { start, vectors: seeded.floats(width, magnitude).into() })
         });
-        Given { embeddings: embeddings.collect(), ..given(share.kind, position, &tokens, output) }
+        Given { embeddings: embeddings.collect(), ..given }
     }
 
     /// For each token, the length of its error over that of its expected output.
@@ -119,50 +141,32 @@ impl Case {
     }
 }
 
+/// The ops that a case is about: the first two that neither embed nor select.
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ops = self.program.ops().iter().take(4);
-        let names = ops.map(|op| match op {
-            Op::Select(_) => op.name().to_owned(),
-            _ => op.to_string(),
-        });
-        write!(f, "[{}]", names.collect::<Vec<_>>().join(" -> "))
+        let ops = self.program.ops().iter();
+        let tested: Vec<_> = ops.filter(|op| !matches!(op, Op::Embed(_) | Op::Select(_))).collect();
+        let told: Vec<_> = tested.iter().take(2).map(|op| op.to_string()).collect();
+        write!(f, "[{}]", told.join(" -> "))
     }
 }
 
-/// Token counts on both sides of the usual tile sizes, in each kind and in a mix of them.
-fn steps(depth: usize) -> Vec<Vec<Share>> {
-    let share = |kind, tokens| Share { kind, tokens, scored: true };
-    let shares = |kind, counts: &[usize]| counts.iter().map(|&n| share(kind, n)).collect();
-    let unscored = |tokens| Share { scored: false, ..share(Prompt, tokens) };
-    let mut steps = vec![vec![unscored(250)]; depth / 250];
-    let prompts: [&[usize]; 6] = [&[1], &[3], &[5, 3], &[9], &[1, 19, 13], &[70]];
-    steps.extend(prompts.map(|counts| shares(Prompt, counts)));
-    steps.push(vec![share(Prompt, 237), unscored(63)]);
-    steps.extend([1, 3, 8, 9, 33, 70].map(|rows| vec![share(Generated, 1); rows]));
-    steps.extend([&[5][..], &[4, 9, 1], &[70]].map(|counts| shares(Generated, counts)));
-    steps.push(vec![share(Generated, 1), unscored(17), share(Generated, 3), share(Prompt, 6)]);
-    steps
-}
-
-fn describe(step: &[Share]) -> String {
-    let count = |kind| step.iter().filter(|s| s.kind == kind).map(|s| s.tokens).sum::<usize>();
-    format!("{} prompt + {} generated in {} rows", count(Prompt), count(Generated), step.len())
-}
-
-fn judge(errors: &[f32], origins: &[Origin], tolerance: f32) -> Checked {
-    let worst = errors.iter().zip(origins).max_by(|a, b| a.0.total_cmp(b.0));
-    let (&error, Origin { row, position, vector }) = worst.ok_or("the step has no outputs")?;
-    ensure(error <= tolerance, || {
-        let wrong = errors.iter().filter(|&&error| error > tolerance).count();
-        let input = vector.as_ref().map_or("from the table".to_owned(), |vector| {
-            format!("up to {:.0e}", vector.iter().copied().fold(0.0, f32::max))
-        });
-        let all = errors.len();
+/// The worst error and where it is, if it is too large.
+fn judge(errors: &[(f32, &Origin)], batch: &Batch, tolerance: f32) -> Option<(f32, String)> {
+    let wrong = errors.iter().filter(|error| error.0 > tolerance);
+    let &(error, Origin { row, position, vector }) =
+        wrong.clone().max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let input = vector.as_ref().map_or("from the table".to_owned(), |vector| {
+        format!("up to {:.0e}", vector.iter().copied().fold(0.0, f32::max))
+    });
+    let input = batch[*row].ids.map_or(input, |ids| ids.name.to_owned());
+    let (wrong, all) = (wrong.count(), errors.len());
+    Some((
+        error,
         format!(
             "{wrong} of {all} wrong, worst {error:.2e} at row {row}, position {position}, input {input}"
-        )
-    })
+        ),
+    ))
 }
 
 fn distance(a: &[f32], b: &[f32]) -> f64 {

@@ -1,17 +1,21 @@
 //! Each op against its definition, in programs whose logits are that op's output.
 
+pub mod attention;
+mod batches;
+mod chain;
 mod compare;
+pub mod delta_net;
+pub mod elementwise;
+pub mod experts;
 
-use volano_program::{
-    Activation, Attention, Device, Embed, Encoding, Linear, Matrix, Norm, Op, Program,
-    ProgramBuilder, Project, Rotary, Select, Value, Weights,
-};
+use volano_program::{Activation, Device, Encoding, Linear, Matrix, Op, Project, Weights};
 
 use crate::{
     Decoder,
     report::Report,
-    seeded::{BF16, F16, F32, INT5, INT8, Seeded, TWO_LEVEL4, TWO_LEVEL6, rotary},
+    seeded::{BF16, CLAMPED, F16, INT5, INT8, Seeded, TWO_LEVEL4, TWO_LEVEL6},
 };
+pub(crate) use chain::Chain;
 use compare::Case;
 
 /// The sizes of input that a norm must cope with: plain, beyond f16, near its epsilon, and below.
@@ -80,40 +84,35 @@ pub fn fused_projections(device: &dyn Device, tolerance: f32) {
     check(device, tolerance, cases);
 }
 
-/// Attention in many shapes, over scattered pages, with contexts long enough to be split.
-pub fn attention(device: &dyn Device, tolerance: f32) {
-    let seeded = &mut Seeded::new(4);
-    let plain = |heads, kv_heads, head_width| {
-        Attention::new(Value(0), Value(1), heads, kv_heads, head_width, rotary(head_width))
-    };
-    let mut normed = |op: Attention| Attention {
-        query_norm: Some(seeded.norm(op.head_width)),
-        key_norm: Some(seeded.norm(op.head_width)),
-        ..op
-    };
-    let partial = Rotary { magnitude: 1.2, ..rotary(32) };
-    let ops = [
-        (plain(9, 3, 64), 0),
-        (normed(plain(8, 2, 128)), 0),
-        (Attention { window: Some(37), ..plain(7, 1, 128) }, 0),
-        (Attention { window: Some(150), scale: 0.2, ..plain(16, 1, 64) }, 0),
-        (Attention { rotary: rotary(64), ..normed(plain(2, 2, 256)) }, 0),
-        (Attention { rotary: partial, ..plain(4, 1, 80) }, 0),
-        (plain(2, 1, 64), 2500),
-        (Attention { window: Some(700), ..plain(3, 1, 128) }, 1000),
-    ];
-    let cases = ops.map(|(op, depth)| {
-        let mut chain = Chain::plain((op.heads + 2 * op.kv_heads) * op.head_width);
-        let input = chain.advance(op.heads * op.head_width);
-        chain.builder.push(Op::Attention(Attention { input, output: chain.last, ..op }));
-        Case { depth, ..chain.select().case() }
+/// The other activations, and soft caps. Their clamps must let NaN through.
+pub fn activations_and_caps(device: &dyn Device, tolerance: f32) {
+    const WIDTH: usize = 256;
+    let seeded = &mut Seeded::new(5);
+    let gated = [(Activation::Gelu, BF16), (CLAMPED, INT8)].map(|(activation, encoding)| {
+        let [gate, up] = [encoding; 2].map(|encoding| seeded.linear(203, WIDTH, encoding, true));
+        Chain::plain(WIDTH).project(None, Weights::Gated { gate, up, activation }).select()
     });
-    check(device, tolerance, cases);
+    let head = Weights::Stacked(vec![seeded.linear(331, WIDTH, TWO_LEVEL6, true)]);
+    let capped = Chain::plain(WIDTH).select().then(head.width(), |input, output| {
+        Op::Project(Project { cap: Some(1.5), ..Project::new(input, head, output) })
+    });
+    let cases = gated.into_iter().chain([capped]);
+    check(device, tolerance, cases.map(|chain| Case { batches: batches::few(), ..chain.case() }));
 }
 
 /// Ops that pass values to each other, layer after layer.
 pub fn whole_model(device: &dyn Device, tolerance: f32) {
-    let cases = Decoder::pair().map(|decoder| Case::new(decoder.program()));
+    check_models(device, tolerance, Decoder::pair());
+}
+
+/// Likewise with recurrent state, and with both pools of pages. A sparse model is left out, since
+/// rounding may rightly change its choice of experts.
+pub fn whole_stateful_model(device: &dyn Device, tolerance: f32) {
+    check_models(device, tolerance, [Decoder::hybrid(), Decoder::windowed()]);
+}
+
+fn check_models(device: &dyn Device, tolerance: f32, decoders: [Decoder; 2]) {
+    let cases = decoders.map(|decoder| Case::new(decoder.program()));
     // Independent errors add in quadrature.
     let ops = cases[0].program.ops().len() as f32;
     check(device, tolerance * ops.sqrt(), cases);
@@ -126,61 +125,4 @@ fn check(device: &dyn Device, tolerance: f32, cases: impl IntoIterator<Item = Ca
         }
         Ok(())
     });
-}
-
-/// Builds a program in which each op reads the output of the one before.
-pub(crate) struct Chain {
-    builder: ProgramBuilder,
-    embedding: (Value, usize),
-    last: Value,
-    width: usize,
-}
-
-impl Chain {
-    fn new(table: Matrix) -> Self {
-        let mut builder = ProgramBuilder::default();
-        let width = table.columns;
-        let last = builder.value(width);
-        builder.push(Op::Embed(Embed { table, scale: 1.0, output: last }));
-        Self { builder, embedding: (last, width), last, width }
-    }
-
-    /// Starts from a small table of floats.
-    pub(crate) fn plain(width: usize) -> Self {
-        Self::new(Matrix::random(7, width, F32, 1.0, 0))
-    }
-
-    /// Moves on to a new value, and returns the old one.
-    fn advance(&mut self, width: usize) -> Value {
-        self.width = width;
-        std::mem::replace(&mut self.last, self.builder.value(width))
-    }
-
-    fn project(mut self, norm: Option<Norm>, weights: Weights) -> Self {
-        let (input, output) = (self.advance(weights.width()), self.last);
-        self.builder.push(Op::Project(Project { norm, ..Project::new(input, weights, output) }));
-        self
-    }
-
-    fn add_to_embedding(mut self, linear: Linear) -> Self {
-        let (input, weights) = (self.last, Weights::Stacked(vec![linear]));
-        (self.last, self.width) = self.embedding;
-        let op = Project { accumulate: true, ..Project::new(input, weights, self.last) };
-        self.builder.push(Op::Project(op));
-        self
-    }
-
-    pub(crate) fn select(mut self) -> Self {
-        let input = self.advance(self.width);
-        self.builder.push(Op::Select(Select { input, output: self.last }));
-        self
-    }
-
-    pub(crate) fn program(self) -> Program {
-        self.builder.finish().expect("a chain's shapes fit")
-    }
-
-    fn case(self) -> Case {
-        Case::new(self.program())
-    }
 }
