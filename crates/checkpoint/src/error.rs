@@ -39,6 +39,8 @@ pub enum CheckpointError {
     Unsupported { path: PathBuf, field: String, found: String, way_out: String },
     #[error("{path}: tensor {tensor} has type {found}; use a file with only these types: {known}")]
     TensorType { path: PathBuf, tensor: String, found: String, known: String },
+    #[error("{path}: tensor {tensor} ({found}) {problem}; use another quantization")]
+    Quantization { path: PathBuf, tensor: String, found: String, problem: String },
     #[error("{path} has no tensor {tensor}, which its config calls for")]
     MissingTensor { path: PathBuf, tensor: String },
     #[error("{path}: tensor {tensor} has shape {found:?}, but the config calls for {expected:?}")]

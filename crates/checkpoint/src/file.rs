@@ -4,8 +4,10 @@ use std::{
     fs::{self, File},
     io::{self, ErrorKind},
     path::{Component, Path, PathBuf},
+    sync::OnceLock,
 };
 
+use memmap2::{Mmap, MmapOptions};
 use positioned_io::ReadAt;
 
 use crate::CheckpointError;
@@ -22,6 +24,7 @@ pub(crate) struct ModelFile {
     pub path: PathBuf,
     pub length: u64,
     pub file: File,
+    mapping: OnceLock<Mmap>,
 }
 
 impl ModelFile {
@@ -35,11 +38,27 @@ impl ModelFile {
             return Err(CheckpointError::io(path)(io::Error::other("it is not a regular file")));
         }
         let file = File::open(path).map_err(CheckpointError::io(path))?;
-        let file = Self { path: path.to_owned(), length: metadata.len(), file };
+        let (length, mapping) = (metadata.len(), OnceLock::new());
+        let file = Self { path: path.to_owned(), length, file, mapping };
         if file.starts_with(LFS_POINTER) {
             return Err(CheckpointError::LfsPointer(file.path));
         }
         Ok(file)
+    }
+
+    /// All its bytes, for weights whose rows are scattered too finely to read by position.
+    #[expect(unsafe_code, reason = "it maps the file")]
+    pub fn mapped(&self) -> io::Result<&[u8]> {
+        if self.file.metadata()?.len() < self.length {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        if let Some(mapping) = self.mapping.get() {
+            return Ok(mapping);
+        }
+        // SAFETY: the mapping is read-only, and its bytes are only copied out as numbers. As with
+        // any mapping, the file must not be changed while such a copy is under way.
+        let mapping = unsafe { MmapOptions::new().len(self.length as usize).map(&self.file) }?;
+        Ok(self.mapping.get_or_init(|| mapping))
     }
 
     pub fn starts_with(&self, magic: &[u8]) -> bool {

@@ -24,7 +24,7 @@ use choice::Choice;
 pub use config::{Config, Field, Positive};
 pub use error::CheckpointError;
 pub use hub::{Download, Hub, HubError};
-use tensor::{Tensor, Tensors};
+use tensor::{Layout, Tensor, Tensors};
 pub use text::{GgufVocabulary, Text, TokenType, TokenizerData};
 
 /// The tensor that GGUF files store in place of llama3 scaling: what each rotary frequency is
@@ -104,9 +104,11 @@ impl Checkpoint {
         Ok(text)
     }
 
-    /// The names of its tensors, sorted.
+    /// The names of the tensors that a model must have a place for, sorted. The tensors of a
+    /// quantized module count as one `weight`; gpt-oss's `X_blocks` and `X_scales` as `X.weight`.
     pub fn tensor_names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().map(String::as_str)
+        let is_filler = |tensor: &Tensor| matches!(tensor.layout, Ok(Layout::Filler));
+        self.tensors.iter().filter(move |(_, t)| !is_filler(t)).map(|(name, _)| name.as_str())
     }
 
     /// Whether it has this tensor.
@@ -127,6 +129,14 @@ impl Checkpoint {
     /// Reads a vector that must have this length.
     pub fn vector(&self, name: &str, length: usize) -> Result<Vec<f32>, CheckpointError> {
         Ok(self.tensor(name)?.matrix(&[length])?.decode(0..length)?)
+    }
+
+    /// For each column of a matrix, the input that it multiplies, if they are out of order.
+    pub fn column_order(&self, name: &str) -> Option<Arc<[u32]>> {
+        match &self.tensors.get(name)?.layout {
+            Ok(Layout::Quantized(weight)) => weight.order.clone(),
+            _ => None,
+        }
     }
 
     /// Whether two tensors are copies of each other. It reads both as far as they agree.

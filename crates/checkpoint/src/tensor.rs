@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 use positioned_io::ReadAt;
 use volano_program::{EncodedRows, Encoding, FloatType, Matrix, WeightError, WeightSource};
 
-use crate::{CheckpointError, file::ModelFile};
+use crate::{CheckpointError, file::ModelFile, folder::Quantized};
 
 /// Packed bytes read at a time: few enough to be unpacked while they are still in the core's cache.
 const PIECE_BYTES: usize = 128 << 10;
@@ -14,7 +14,7 @@ const PIECE_BYTES: usize = 128 << 10;
 pub(crate) type Tensors = BTreeMap<String, Arc<Tensor>>;
 
 /// How a file lays out the weights of a row.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Layout {
     Float(FloatType),
     Blocks {
@@ -23,6 +23,10 @@ pub(crate) enum Layout {
         /// Appends whole blocks.
         unpack: fn(&[u8], &mut EncodedRows),
     },
+    /// Spread over several tensors, which have been checked against their files.
+    Quantized(Arc<Quantized>),
+    /// Zeros that a file may hold whether or not the model has a place for them.
+    Filler,
 }
 
 /// A type that Volano cannot read. It is an error only if a model needs the tensor.
@@ -47,23 +51,26 @@ pub(crate) struct Tensor {
 }
 
 impl Layout {
-    fn encoding(self) -> Encoding {
-        match self {
+    fn encoding(&self) -> Encoding {
+        match *self {
             Self::Float(float) => Encoding::Float(float),
             Self::Blocks { encoding, .. } => Encoding::Grouped(encoding),
+            Self::Quantized(ref weight) => Encoding::Grouped(weight.encoding),
+            Self::Filler => Encoding::Float(FloatType::F32),
         }
     }
 
-    /// The weights and the bytes of its smallest unit.
-    fn unit(self) -> (usize, usize) {
-        match self {
+    /// The weights and the bytes of its smallest unit, if rows are read from the tensor itself.
+    fn unit(&self) -> (usize, usize) {
+        match *self {
             Self::Float(float) => (1, float.bytes()),
             Self::Blocks { encoding, bytes, .. } => (encoding.block(), bytes),
+            Self::Quantized(_) | Self::Filler => (1, 0),
         }
     }
 
     /// The size of a whole number of units.
-    fn bytes(self, weights: usize) -> usize {
+    fn bytes(&self, weights: usize) -> usize {
         let (unit, bytes) = self.unit();
         (weights / unit).saturating_mul(bytes)
     }
@@ -81,7 +88,7 @@ impl Tensor {
         if tensors.contains_key(&name) {
             return Err(corrupt("is stored twice"));
         }
-        if let Ok(layout) = self.layout {
+        if let Ok(layout) = &self.layout {
             if !self.columns().is_multiple_of(layout.unit().0) {
                 return Err(corrupt("has rows that end inside a block"));
             }
@@ -118,8 +125,10 @@ impl Tensor {
         let (Ok(layout), Ok(other_layout)) = (&self.layout, &other.layout) else {
             return Ok(false);
         };
-        if (&self.shape, layout.encoding(), self.interleaved)
-            != (&other.shape, other_layout.encoding(), other.interleaved)
+        if layout.unit().1 == 0
+            || other_layout.unit().1 == 0
+            || (&self.shape, layout.encoding(), self.interleaved)
+                != (&other.shape, other_layout.encoding(), other.interleaved)
         {
             return Ok(false);
         }
@@ -148,12 +157,20 @@ impl Tensor {
 
     /// Appends rows in the order in which the file has them.
     fn append_stored(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
-        let layout = *self.layout.as_ref().map_err(|_| self.error(io::ErrorKind::Unsupported))?;
+        let layout = self.layout.as_ref().map_err(|_| self.error(io::ErrorKind::Unsupported))?;
         let row_bytes = layout.bytes(self.columns());
         let range = rows.start * row_bytes..rows.end * row_bytes;
-        let Layout::Blocks { bytes, unpack, .. } = layout else {
-            let end = out.codes.len();
-            return self.read(range, &mut out.codes, end);
+        let end = out.codes.len();
+        let (bytes, unpack) = match layout {
+            Layout::Blocks { bytes, unpack, .. } => (bytes, unpack),
+            Layout::Float(_) => return self.read(range, &mut out.codes, end),
+            Layout::Quantized(weight) => {
+                return weight.append(rows, out).map_err(|e| self.error(e));
+            }
+            Layout::Filler => {
+                out.codes.resize(end + rows.len() * self.columns() * size_of::<f32>(), 0);
+                return Ok(());
+            }
         };
         out.codes.reserve(rows.len() * self.columns());
         let mut packed = Vec::new();

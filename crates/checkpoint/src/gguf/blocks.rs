@@ -55,9 +55,9 @@ pub(super) fn layout(type_id: u32) -> Result<Layout, UnknownType> {
         None | Some("-") => format!("number {id}"),
         Some(name) => name.to_owned(),
     };
-    READABLE.iter().find(|(id, _)| *id == type_id).map(|&(_, layout)| layout).ok_or_else(|| {
-        UnknownType { name: name(type_id), known: READABLE.map(|(id, _)| name(id)).join(", ") }
-    })
+    READABLE.iter().find(|(id, _)| *id == type_id).map(|(_, layout)| layout.clone()).ok_or_else(
+        || UnknownType { name: name(type_id), known: READABLE.map(|(id, _)| name(id)).join(", ") },
+    )
 }
 
 /// A scale, then signed bytes.
