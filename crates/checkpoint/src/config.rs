@@ -46,13 +46,29 @@ impl Config {
         }
     }
 
-    /// A copy with `defaults` for the keys that it lacks. A null stays, as in transformers.
-    pub fn with_defaults(&self, defaults: &[(&str, usize)]) -> Self {
+    /// A copy with the fields of `defaults` that it lacks. A null stays, as in transformers.
+    pub fn with_defaults(&self, defaults: &Value) -> Self {
+        let mut fields = defaults.as_object().cloned().unwrap_or_default();
+        fields.extend(self.fields.clone());
+        Self { fields, ..self.clone() }
+    }
+
+    /// A copy with the fields of `changes` in place of its own.
+    pub fn with_changes(&self, changes: &Value) -> Self {
         let mut config = self.clone();
-        for &(key, value) in defaults {
-            config.fields.entry(key).or_insert(value.into());
-        }
+        config.fields.extend(changes.as_object().cloned().unwrap_or_default());
         config
+    }
+
+    /// The settings of the text model, which a multimodal checkpoint nests in its own.
+    pub fn text_model(&self) -> Result<Self, CheckpointError> {
+        if self.raw("text_config").is_none() {
+            return Ok(self.clone());
+        }
+        // The output head belongs to the outer model.
+        let (mut text, tied) = (self.section("text_config")?, "tie_word_embeddings");
+        text.fields.extend(self.raw(tied).map(|value| (tied.to_owned(), value.clone())));
+        Ok(text)
     }
 
     /// The keys that have a value.
@@ -81,6 +97,11 @@ impl Config {
         Positive<T>: Field,
     {
         Ok(self.get(key)?.map(|Positive(value)| value))
+    }
+
+    /// A [`Positive`] whole number that must be present.
+    pub fn size(&self, key: &str) -> Result<usize, CheckpointError> {
+        self.require(key).map(|Positive(size)| size)
     }
 
     /// A switch, which is off unless it is set.

@@ -12,6 +12,7 @@ mod gguf;
 mod hub;
 mod tensor;
 mod text;
+pub mod view;
 
 use std::{
     path::{Path, PathBuf},
@@ -137,6 +138,22 @@ impl Checkpoint {
             Ok(Layout::Quantized(weight)) => weight.order.clone(),
             _ => None,
         }
+    }
+
+    /// A tensor's shape, outermost first, if it has this tensor.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.tensors.get(name).map(|tensor| &tensor.shape[..])
+    }
+
+    /// A tensor of this shape as one matrix: that of each expert after that of another.
+    pub fn stacked(&self, name: &str, shape: &[usize]) -> Result<Matrix, CheckpointError> {
+        self.tensor(name)?.matrix(shape)
+    }
+
+    /// Reads a small tensor of this shape, such as a convolution or the biases of all experts.
+    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, CheckpointError> {
+        let matrix = self.tensor(name)?.matrix(shape)?;
+        Ok(matrix.decode(0..matrix.rows)?)
     }
 
     /// Whether two tensors are copies of each other. It reads both as far as they agree.

@@ -1,127 +1,147 @@
-//! The blocks that families are made of. Each reads the residual stream and adds to it.
+//! A program under construction, and the small steps that blocks are made of.
 
-use volano_checkpoint::{Checkpoint, CheckpointError, Config, ROTARY_DIVISORS};
+use std::collections::HashMap;
+
+use volano_checkpoint::{Checkpoint, Config};
 use volano_program::{
-    Activation, Attention, Embed, Linear, Matrix, Norm, Op, ProgramBuilder, Project, Select, Value,
-    Weights,
+    Activation, Embed, Matrix, Mix, Norm, Op, Permute, ProgramBuilder, Project, Select, Term,
+    Value, Weights,
 };
 
-use crate::{Model, ModelError, modules::Modules, rotary::Positions, settings::Settings};
+use crate::linear::{Stored, common_order};
+use crate::settings::{Settings, refuse_other_maths};
+use crate::{Model, Result, families::Family, modules::Modules};
 
-/// What differs between families in a layer of attention.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct AttentionOptions {
-    pub qkv_bias: bool,
-    pub output_bias: bool,
-    /// Whether each query and key head is normed.
-    pub head_norms: bool,
-    pub window: Option<usize>,
+pub(crate) struct Decoder<'a> {
+    pub family: Family,
+    pub settings: Settings,
+    pub modules: Modules<'a>,
+    pub program: ProgramBuilder,
+    /// The stream that runs through all layers.
+    pub residual: Value,
+    /// The longest sequence that the model was trained for.
+    pub context: usize,
+    table: Matrix,
+    head: Stored,
+    values: HashMap<(&'static str, usize), Value>,
 }
 
-/// A program under construction, between its embedding and its head.
-pub(crate) struct Decoder<'a> {
-    pub settings: Settings,
-    modules: Modules<'a>,
-    positions: Positions,
-    program: ProgramBuilder,
-    head: Matrix,
-    // All layers share these.
-    residual: Value,
-    qkv: Value,
-    attended: Value,
-    gated: Value,
+/// What a block reads, and where its result goes.
+#[derive(Clone)]
+pub(crate) struct Branch {
+    /// Applied to the residual stream on the way in.
+    pub norm: Norm,
+    /// If this is the residual stream, the result is added to it.
+    pub output: Value,
 }
 
 impl<'a> Decoder<'a> {
-    pub fn start(checkpoint: &'a Checkpoint, config: &Config) -> Result<Self, CheckpointError> {
+    pub fn start(checkpoint: &'a Checkpoint, config: &Config, family: Family) -> Result<Self> {
+        refuse_other_maths(config, family.understands)?;
         let settings = Settings::read(config)?;
-        let Settings { vocabulary, width, heads, kv_heads, head_width, .. } = settings;
-        let mut modules = Modules::new(checkpoint, settings.epsilon);
-        let divisors = modules.optional(ROTARY_DIVISORS, head_width / 2)?;
-        let positions = Positions::read(config, head_width, divisors)?;
-        let [table, head] = modules.table_and_head([vocabulary, width], settings.tied)?;
-
+        let epsilon = config.positive("rms_norm_eps")?.unwrap_or(1e-6_f64);
+        let mut modules = Modules::new(checkpoint, epsilon as f32);
+        let tied = config.flag("tie_word_embeddings")?;
+        let (table, head) = modules.table_and_head([settings.vocabulary, settings.width], tied)?;
         let mut program = ProgramBuilder::default();
-        let residual = program.value(width);
-        let qkv = program.value((heads + 2 * kv_heads) * head_width);
-        let attended = program.value(heads * head_width);
-        let gated = program.value(settings.mlp_width);
-        program.push(Op::Embed(Embed { table, scale: 1.0, output: residual }));
-        Ok(Self { settings, modules, positions, program, head, residual, qkv, attended, gated })
+        let residual = program.value(settings.width);
+        let (context, values) = (config.size("max_position_embeddings")?, HashMap::new());
+        Ok(Self { family, settings, modules, program, residual, context, table, head, values })
     }
 
-    pub fn attention(
+    /// Fills the residual stream.
+    pub fn embed(&mut self, scale: f32) {
+        let (table, output) = (self.table.clone(), self.residual);
+        self.program.push(Op::Embed(Embed { table, scale, output }));
+    }
+
+    /// A value that all layers share for one purpose.
+    pub fn value(&mut self, purpose: &'static str, width: usize) -> Value {
+        *self.values.entry((purpose, width)).or_insert_with(|| self.program.value(width))
+    }
+
+    /// One of a layer's norms of the residual stream.
+    pub fn norm(&mut self, layer: usize, module: &str) -> Result<Norm> {
+        self.modules.norm(&format!("layers.{layer}.{module}"), self.settings.width)
+    }
+
+    /// The usual branch, which reads through this norm and adds to the residual stream.
+    pub fn branch(&mut self, layer: usize, norm: &str) -> Result<Branch> {
+        Ok(Branch { norm: self.norm(layer, norm)?, output: self.residual })
+    }
+
+    /// Projects the residual stream by each of `parts`, into the value for this `purpose`.
+    pub fn read(
         &mut self,
-        layer: usize,
-        options: AttentionOptions,
-    ) -> Result<(), CheckpointError> {
-        let Settings { width, heads, kv_heads, head_width, .. } = self.settings;
-        let name = |module: &str| format!("model.layers.{layer}.self_attn.{module}");
-        let norm = self.modules.norm(&format!("model.layers.{layer}.input_layernorm"), width)?;
-        let mut qkv = Vec::new();
-        for (module, heads) in [("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)] {
-            let shape = [heads * head_width, width];
-            qkv.push(self.modules.linear(&name(module), shape, options.qkv_bias)?);
-        }
-        self.read(self.residual, norm, Weights::Stacked(qkv), self.qkv);
+        norm: Option<Norm>,
+        parts: Vec<Stored>,
+        purpose: &'static str,
+    ) -> Result<Value> {
+        let output = self.value(purpose, parts.iter().map(|part| part.linear.matrix.rows).sum());
+        let op = self.projection(self.residual, norm, parts, output)?;
+        self.program.push(Op::Project(op));
+        Ok(output)
+    }
 
-        let [query_norm, key_norm] = ["q_norm", "k_norm"].map(|module| {
-            options.head_norms.then(|| self.modules.norm(&name(module), head_width)).transpose()
-        });
-        self.program.push(Op::Attention(Attention {
-            query_norm: query_norm?,
-            key_norm: key_norm?,
-            scale: (head_width as f64).powf(-0.5) as f32,
-            window: options.window,
-            ..Attention::new(
-                self.qkv,
-                self.attended,
-                heads,
-                kv_heads,
-                head_width,
-                self.positions.rotary.clone(),
-            )
-        }));
+    /// Projects the residual stream by two layers, and joins them by an activation.
+    pub fn read_gated(
+        &mut self,
+        norm: Norm,
+        [gate, up]: [Stored; 2],
+        activation: Activation,
+    ) -> Result<Value> {
+        let output = self.value("gated", up.linear.matrix.rows);
+        let op =
+            self.projection(self.residual, Some(norm), vec![gate.clone(), up.clone()], output)?;
+        let weights = Weights::Gated { gate: gate.linear, up: up.linear, activation };
+        self.program.push(Op::Project(Project { weights, ..op }));
+        Ok(output)
+    }
 
-        let shape = [width, heads * head_width];
-        let output = self.modules.linear(&name("o_proj"), shape, options.output_bias)?;
-        self.add(self.attended, output);
+    /// Projects a block's result into the `output` of its [`Branch`].
+    pub fn write(&mut self, input: Value, weights: Stored, output: Value) -> Result<()> {
+        let op = self.projection(input, None, vec![weights], output)?;
+        self.program.push(Op::Project(Project { accumulate: output == self.residual, ..op }));
         Ok(())
     }
 
-    pub fn gated_mlp(&mut self, layer: usize, bias: bool) -> Result<(), CheckpointError> {
-        let Settings { width, mlp_width, .. } = self.settings;
-        let name = |module: &str| format!("model.layers.{layer}.{module}");
-        let norm = self.modules.norm(&name("post_attention_layernorm"), width)?;
-        let gate = self.modules.linear(&name("mlp.gate_proj"), [mlp_width, width], bias)?;
-        let up = self.modules.linear(&name("mlp.up_proj"), [mlp_width, width], bias)?;
-        let down = self.modules.linear(&name("mlp.down_proj"), [width, mlp_width], bias)?;
-        let weights = Weights::Gated { gate, up, activation: Activation::Silu };
-        self.read(self.residual, norm, weights, self.gated);
-        self.add(self.gated, down);
-        Ok(())
+    /// `output = scale * (norm(a) + norm(b))`.
+    pub fn mix(&mut self, terms: [(Value, Option<Norm>); 2], scale: f32, output: Value) {
+        let terms = terms.map(|(input, norm)| Term { input, norm, scale });
+        self.program.push(Op::Mix(Mix { terms, output }));
     }
 
-    pub fn finish(mut self, family: &'static str) -> Result<Model, ModelError> {
+    /// Appends the final norm and the head.
+    pub fn finish(mut self, config: &Config) -> Result<Model> {
         let selected = self.program.value(self.settings.width);
         let logits = self.program.value(self.settings.vocabulary);
         self.program.push(Op::Select(Select { input: self.residual, output: selected }));
-        let norm = self.modules.norm("model.norm", self.settings.width)?;
-        self.read(selected, norm, Weights::Stacked(vec![self.head.clone().into()]), logits);
-        self.modules.finish()?;
-        Ok(Model { program: self.program.finish()?, family, context: self.positions.context })
+        let norm = self.modules.norm("norm", self.settings.width)?;
+        let head = self.projection(selected, Some(norm), vec![self.head.clone()], logits)?;
+        let cap = config.positive("final_logit_softcapping")?.map(|cap: f64| cap as f32);
+        self.program.push(Op::Project(Project { cap, ..head }));
+        let parameters = self.modules.finish()?;
+        let (family, context) = (self.family.name, self.context);
+        Ok(Model { program: self.program.finish()?, family, context, parameters })
     }
 
-    /// Norms a stream and projects it.
-    fn read(&mut self, input: Value, norm: Norm, weights: Weights, output: Value) {
-        let norm = Some(norm);
-        self.program.push(Op::Project(Project { norm, ..Project::new(input, weights, output) }));
-    }
-
-    /// Projects a value onto the residual stream.
-    fn add(&mut self, input: Value, linear: Linear) {
-        let (weights, output) = (Weights::Stacked(vec![linear]), self.residual);
-        let op = Project { accumulate: true, ..Project::new(input, weights, output) };
-        self.program.push(Op::Project(op));
+    /// If the weights' columns are out of order, this first puts the input in the same order.
+    fn projection(
+        &mut self,
+        mut input: Value,
+        mut norm: Option<Norm>,
+        parts: Vec<Stored>,
+        output: Value,
+    ) -> Result<Project> {
+        if let Some(order) = common_order(&parts)? {
+            if let Some(norm) = &mut norm {
+                norm.weight = order.iter().map(|&index| norm.weight[index as usize]).collect();
+            }
+            let permuted = self.value("permuted", order.len());
+            self.program.push(Op::Permute(Permute { input, order, output: permuted }));
+            input = permuted;
+        }
+        let weights = Weights::Stacked(parts.into_iter().map(|part| part.linear).collect());
+        Ok(Project { norm, ..Project::new(input, weights, output) })
     }
 }

@@ -1,7 +1,9 @@
 //! Volano's model families: each turns a config and named weights into a [`Program`].
 
+mod blocks;
 mod decoder;
 mod families;
+mod linear;
 mod modules;
 mod rotary;
 mod settings;
@@ -22,6 +24,8 @@ pub struct Model {
     pub family: &'static str,
     /// The longest sequence that it was trained for.
     pub context: usize,
+    /// The weights of its text model, with tied ones counted once.
+    pub parameters: usize,
 }
 
 /// A checkpoint is not a model that Volano can run.
@@ -34,22 +38,35 @@ pub enum ModelError {
         "{path} has the tensor {tensor}, which its config leaves no place for; check the config"
     )]
     UnusedTensor { path: PathBuf, tensor: String },
+    #[error("the experts beside {0} differ in type; use a copy in which a layer's are all alike")]
+    MixedExperts(String),
+    #[error(
+        "{0} has its columns in an order that Volano cannot apply there; use a copy that was \
+         quantized without act-order"
+    )]
+    ColumnOrder(String),
+    #[error("{0} is quantized along its outputs; use the MXFP4 or the unquantized model")]
+    Transposed(String),
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
     #[error(transparent)]
     Program(#[from] ProgramError),
 }
 
+type Result<T, E = ModelError> = std::result::Result<T, E>;
+
 /// Checks the config and every tensor's shape and type. It reads norms and biases, and leaves the
 /// matrices for the device to read.
 pub fn build(checkpoint: &Checkpoint) -> Result<Model, ModelError> {
     let found: String = checkpoint.config().require("model_type")?;
-    let Some(family) = FAMILIES.iter().find(|family| family.name == found) else {
+    // The text model of a multimodal family has a type of its own.
+    let name = found.strip_suffix("_text").unwrap_or(&found);
+    let Some(family) = FAMILIES.into_iter().find(|family| family.name == name) else {
         let known = FAMILIES.map(|family| family.name).join(", ");
         return Err(ModelError::UnknownFamily { path: checkpoint.path().to_owned(), found, known });
     };
-    let config = checkpoint.config().with_defaults(family.defaults);
-    let mut decoder = decoder::Decoder::start(checkpoint, &config)?;
+    let config = checkpoint.config().text_model()?.with_defaults(&(family.defaults)());
+    let mut decoder = decoder::Decoder::start(checkpoint, &config, family)?;
     (family.layers)(&mut decoder, &config)?;
-    decoder.finish(family.name)
+    decoder.finish(&config)
 }

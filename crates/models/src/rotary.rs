@@ -3,70 +3,94 @@
 use std::f64::consts::TAU;
 
 use serde_json::{Value, json};
-use volano_checkpoint::{CheckpointError, Config, Positive};
+use volano_checkpoint::{Config, Positive};
 use volano_program::Rotary;
 
-/// How positions are encoded, and how many of them the model was trained for.
-pub(crate) struct Positions {
-    pub rotary: Rotary,
-    pub context: usize,
-}
+use crate::{Result, decoder::Decoder};
 
-impl Positions {
-    /// `divisors` are a GGUF file's own scaling, one for each frequency.
-    pub fn read(
-        config: &Config,
-        head_width: usize,
-        divisors: Option<Vec<f32>>,
-    ) -> Result<Self, CheckpointError> {
+impl Decoder<'_> {
+    /// The rotation that a config gives a head. It may stretch the model's context.
+    pub fn rotary(&mut self, config: &Config, head_width: usize) -> Result<Rotary> {
         let mut scaling = config.section("rope_scaling")?;
         if scaling.keys().next().is_none() {
             scaling = config.section("rope_parameters")?;
         }
-        config.refuse_unless("partial_rotary_factor", &json!(1))?;
-        scaling.refuse_unless("partial_rotary_factor", &json!(1))?;
-        for key in ["mrope_section", "full_attention", "sliding_attention"] {
+        for key in ["full_attention", "sliding_attention"] {
             scaling.refuse_unless(key, &Value::Null)?;
         }
+        // Text has the same position in all sections, so they matter only to images.
+        if !self.family.understands.contains(&"mrope_section") {
+            scaling.refuse_unless("mrope_section", &Value::Null)?;
+        }
+        let type_key = if scaling.raw("rope_type").is_some() { "rope_type" } else { "type" };
+        let kind = scaling.get::<String>(type_key)?;
+        let proportional = kind.as_deref() == Some("proportional");
+        let may_be_partial = proportional || self.family.understands.contains(&PARTIAL);
+        let turned = turned_elements(config, &scaling, head_width, may_be_partial)?;
+
         let base = scaling.positive("rope_theta")?.or(config.positive("rope_theta")?);
-        let Positive::<usize>(mut context) = config.require("max_position_embeddings")?;
+        let context = config.size("max_position_embeddings")?;
         let original = "original_max_position_embeddings";
         let original = config.positive(original)?.or(scaling.positive(original)?);
         let unscaled = Unscaled {
             base: base.unwrap_or(10_000.0),
-            width: head_width,
+            width: if proportional { head_width } else { turned },
             context: original.unwrap_or(context) as f64,
         };
 
-        let type_key = if scaling.raw("rope_type").is_some() { "rope_type" } else { "type" };
-        let (mut frequencies, magnitude) = match scaling.get::<String>(type_key)?.as_deref() {
-            None | Some("default") => (unscaled.frequencies().collect(), 1.0),
-            Some("linear") => {
-                let factor = required(&scaling, "factor")? as f32;
-                (unscaled.frequencies().map(|frequency| frequency / factor).collect(), 1.0)
+        let (mut frequencies, magnitude) = match kind.as_deref() {
+            None | Some("default") => (unscaled.slowed(1.0), 1.0),
+            Some("linear") => (unscaled.slowed(required(&scaling, "factor")?), 1.0),
+            // The frequencies of a whole head, of which the slowest stand still.
+            Some("proportional") => {
+                let mut frequencies = unscaled.slowed(scaling.positive("factor")?.unwrap_or(1.0));
+                frequencies[turned / 2..].fill(0.0);
+                (frequencies, 1.0)
             }
             Some("llama3") => (unscaled.llama3(&scaling)?, 1.0),
             Some("yarn") => {
                 let factor =
                     scaling.positive("factor")?.unwrap_or(context as f64 / unscaled.context);
                 // People turn YaRN on without raising the length beside it.
-                context = context.max((unscaled.context * factor).min(1e9) as usize);
+                self.context = self.context.max((unscaled.context * factor).min(1e9) as usize);
                 (unscaled.yarn(&scaling, factor)?, yarn_magnitude(&scaling, factor)? as f32)
             }
             Some(_) => {
-                return Err(
-                    scaling.unsupported(type_key, "it has default, linear, llama3 and yarn")
-                );
+                let way_out = "it has default, linear, proportional, llama3 and yarn";
+                return Err(scaling.unsupported(type_key, way_out).into());
             }
         };
-        for (frequency, divisor) in frequencies.iter_mut().zip(divisors.iter().flatten()) {
-            *frequency /= divisor;
+        if scaling.flag("has_divisors")? {
+            let divisors = self.modules.rotary_divisors(frequencies.len())?;
+            frequencies.iter_mut().zip(divisors).for_each(|(frequency, by)| *frequency /= by);
         }
         if !frequencies.iter().chain([&magnitude]).all(|x| x.is_finite()) {
-            return Err(config.invalid("rope_scaling", "such that every frequency is finite"));
+            let expected = "such that every frequency is finite";
+            return Err(config.invalid("rope_scaling", expected).into());
         }
-        Ok(Self { rotary: Rotary { frequencies: frequencies.into(), magnitude }, context })
+        Ok(Rotary { frequencies: frequencies.into(), magnitude })
     }
+}
+
+const PARTIAL: &str = "partial_rotary_factor";
+
+/// How many of a head's elements are turned.
+fn turned_elements(
+    config: &Config,
+    scaling: &Config,
+    head_width: usize,
+    may_be_partial: bool,
+) -> Result<usize> {
+    let holder = if scaling.raw(PARTIAL).is_some() { scaling } else { config };
+    if !may_be_partial {
+        holder.refuse_unless(PARTIAL, &json!(1))?;
+    }
+    let turned = (head_width as f64 * holder.positive(PARTIAL)?.unwrap_or(1.0)) as usize;
+    if turned > head_width || !turned.is_multiple_of(2) {
+        let expected = format!("a share that leaves an even number of {head_width} elements");
+        return Err(holder.invalid(PARTIAL, expected).into());
+    }
+    Ok(turned)
 }
 
 /// The embedding that a model had before its context was stretched.
@@ -86,8 +110,12 @@ impl Unscaled {
         self.powers().map(f32::recip)
     }
 
+    fn slowed(&self, factor: f64) -> Vec<f32> {
+        self.frequencies().map(|frequency| frequency / factor as f32).collect()
+    }
+
     /// Slows long waves by the factor, keeps short ones, and blends those between.
-    fn llama3(&self, scaling: &Config) -> Result<Vec<f32>, CheckpointError> {
+    fn llama3(&self, scaling: &Config) -> Result<Vec<f32>> {
         let factor = required(scaling, "factor")? as f32;
         let low = required(scaling, "low_freq_factor")?;
         let high = required(scaling, "high_freq_factor")?;
@@ -103,7 +131,7 @@ impl Unscaled {
     }
 
     /// The same idea, with a blend that is linear in a frequency's index.
-    fn yarn(&self, scaling: &Config, factor: f64) -> Result<Vec<f32>, CheckpointError> {
+    fn yarn(&self, scaling: &Config, factor: f64) -> Result<Vec<f32>> {
         let width = self.width as f64;
         let index =
             |turns: f64| width * (self.context / (turns * TAU)).ln() / (2.0 * self.base.ln());
@@ -122,18 +150,18 @@ impl Unscaled {
     }
 }
 
-fn yarn_magnitude(scaling: &Config, factor: f64) -> Result<f64, CheckpointError> {
+fn yarn_magnitude(scaling: &Config, factor: f64) -> Result<f64> {
     let grown = |rate: f64| 0.1 * rate * factor.max(1.0).ln() + 1.0;
     let rates = nonzero(scaling, "mscale")?.zip(nonzero(scaling, "mscale_all_dim")?);
     let derived = rates.map_or(grown(1.0), |(rate, all)| grown(rate) / grown(all));
     Ok(scaling.positive("attention_factor")?.unwrap_or(derived))
 }
 
-fn required(scaling: &Config, key: &str) -> Result<f64, CheckpointError> {
-    scaling.require(key).map(|Positive(value)| value)
+fn required(scaling: &Config, key: &str) -> Result<f64> {
+    Ok(scaling.require(key).map(|Positive(value)| value)?)
 }
 
 /// A setting for which zero means absent.
-fn nonzero(scaling: &Config, key: &str) -> Result<Option<f64>, CheckpointError> {
-    if scaling.get(key)? == Some(0.0_f64) { Ok(None) } else { scaling.positive(key) }
+fn nonzero(scaling: &Config, key: &str) -> Result<Option<f64>> {
+    if scaling.get(key)? == Some(0.0_f64) { Ok(None) } else { Ok(scaling.positive(key)?) }
 }

@@ -1,85 +1,76 @@
 //! The settings that all families share.
 
 use serde_json::{Value, json};
-use volano_checkpoint::{CheckpointError, Config, Positive};
+use volano_checkpoint::Config;
 
-/// More layers or a wider head than these is a damaged config.
+use crate::Result;
+
+/// More layers than this is a damaged config.
 const MAX_LAYERS: usize = 1024;
-const MAX_HEAD_WIDTH: usize = 1024;
 
+#[derive(Clone, Copy)]
 pub(crate) struct Settings {
     pub vocabulary: usize,
     pub width: usize,
-    pub mlp_width: usize,
     pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_width: usize,
-    pub epsilon: f32,
-    pub tied: bool,
 }
 
 impl Settings {
-    pub fn read(config: &Config) -> Result<Self, CheckpointError> {
-        refuse_other_maths(config)?;
-        let size = |key| config.require(key).map(|Positive::<usize>(size)| size);
-        let (width, heads) = (size("hidden_size")?, size("num_attention_heads")?);
-        let settings = Self {
-            vocabulary: size("vocab_size")?,
-            width,
-            mlp_width: size("intermediate_size")?,
-            layers: size("num_hidden_layers")?,
-            heads,
-            kv_heads: config.positive("num_key_value_heads")?.unwrap_or(heads),
-            head_width: config.positive("head_dim")?.unwrap_or(width / heads),
-            epsilon: config.positive("rms_norm_eps")?.unwrap_or(1e-6_f64) as f32,
-            tied: config.flag("tie_word_embeddings")?,
-        };
-        if settings.layers > MAX_LAYERS {
-            return Err(config.invalid("num_hidden_layers", format!("at most {MAX_LAYERS}")));
+    pub fn read(config: &Config) -> Result<Self> {
+        let layers = config.size("num_hidden_layers")?;
+        if layers > MAX_LAYERS {
+            return Err(config
+                .invalid("num_hidden_layers", format!("at most {MAX_LAYERS}"))
+                .into());
         }
-        if !heads.is_multiple_of(settings.kv_heads) {
-            return Err(config.invalid("num_key_value_heads", format!("a divisor of {heads}")));
-        }
-        let head_width = settings.head_width;
-        if !(2..=MAX_HEAD_WIDTH).contains(&head_width) || !head_width.is_multiple_of(2) {
-            let expected =
-                format!("even and from 2 to {MAX_HEAD_WIDTH} (it comes to {head_width})");
-            return Err(config.invalid("head_dim", expected));
-        }
-        Ok(settings)
+        let (vocabulary, width) = (config.size("vocab_size")?, config.size("hidden_size")?);
+        Ok(Self { vocabulary, width, layers })
     }
 
-    /// Each layer's window. `layer_types` says which layers slide, or else all from `first` do.
+    /// For each layer, whether it is of this `kind` rather than full attention. `layer_types` says,
+    /// or else `usual` does.
+    pub fn layers_of_kind(
+        &self,
+        config: &Config,
+        kind: &str,
+        usual: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>> {
+        let key = "layer_types";
+        let Some(types) = config.get::<Vec<String>>(key)? else {
+            return Ok((0..self.layers).map(usual).collect());
+        };
+        if types.len() != self.layers {
+            return Err(config.invalid(key, format!("a list of {} items", self.layers)).into());
+        }
+        if types.iter().any(|found| found != kind && found != "full_attention") {
+            let way_out = format!("in this family it runs full_attention and {kind}");
+            return Err(config.unsupported(key, way_out).into());
+        }
+        Ok(types.iter().map(|found| found == kind).collect())
+    }
+
+    /// Each layer's window. Without `layer_types`, the `usual` layers slide if there is a window.
     pub fn windows(
         &self,
         config: &Config,
-        first: usize,
-    ) -> Result<Vec<Option<usize>>, CheckpointError> {
-        let window = || config.positive("sliding_window");
-        let Some(types) = config.get::<Vec<String>>("layer_types")? else {
-            let window_of = |layer| if layer < first { Ok(None) } else { window() };
-            return (0..self.layers).map(window_of).collect();
-        };
-        if types.len() != self.layers {
-            return Err(config.invalid("layer_types", format!("a list of {} items", self.layers)));
-        }
-        let window_of = |kind: &String| match kind.as_str() {
-            "full_attention" => Ok(None),
-            "sliding_attention" => config.require("sliding_window").map(|Positive(w)| Some(w)),
-            _ => Err(config.unsupported("layer_types", "it runs full and sliding attention")),
-        };
-        types.iter().map(window_of).collect()
+        usual: impl Fn(usize) -> bool,
+    ) -> Result<Vec<Option<usize>>> {
+        let key = "sliding_window";
+        let usual = |layer| usual(layer) && config.raw(key).is_some();
+        let slides = self.layers_of_kind(config, "sliding_attention", usual)?;
+        slides.iter().map(|slides| Ok(slides.then(|| config.size(key)).transpose()?)).collect()
     }
 }
 
-/// Settings by which variants of these families compute something else.
-fn refuse_other_maths(config: &Config) -> Result<(), CheckpointError> {
+/// Refuses the settings by which variants of a family compute something else, but for those that
+/// it `understands`.
+pub(crate) fn refuse_other_maths(config: &Config, understands: &[&str]) -> Result<()> {
     // Transformers knows this one function by two names.
-    if config.raw("hidden_act").is_none_or(|name| name != "swish") {
-        config.refuse_unless("hidden_act", &json!("silu"))?;
-    }
+    let silu =
+        |key| if config.raw(key).is_some_and(|name| name == "swish") { "swish" } else { "silu" };
     let neutral = [
+        ("hidden_act", json!(silu("hidden_act"))),
+        ("output_gate_type", json!(silu("output_gate_type"))),
         ("is_causal", json!(true)),
         ("use_bidirectional_attention", json!(false)),
         ("rope_interleaved", json!(false)),
@@ -92,5 +83,6 @@ fn refuse_other_maths(config: &Config) -> Result<(), CheckpointError> {
         ("dual_chunk_attention_config", Value::Null),
         ("no_rope_layers", Value::Null),
     ];
-    neutral.iter().try_for_each(|(key, value)| config.refuse_unless(key, value))
+    let mut foreign = neutral.iter().filter(|(key, _)| !understands.contains(key));
+    Ok(foreign.try_for_each(|(key, value)| config.refuse_unless(key, value))?)
 }

@@ -1,19 +1,38 @@
 //! Llama 2 and 3, and the many models of their shape, such as SmolLM2.
 
-use volano_checkpoint::{CheckpointError, Config};
+use serde_json::json;
+use volano_checkpoint::Config;
 
 use super::Family;
-use crate::decoder::{AttentionOptions, Decoder};
+use crate::blocks::{AttentionOptions, MlpOptions};
+use crate::{Result, decoder::Decoder};
 
-pub(super) const FAMILY: Family =
-    Family { name: "llama", defaults: &[("max_position_embeddings", 2048)], layers };
+pub(super) const FAMILY: Family = Family {
+    name: "llama",
+    defaults: || json!({ "max_position_embeddings": 2048 }),
+    understands: &[],
+    layers,
+};
 
-fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<(), CheckpointError> {
-    let bias = config.flag("attention_bias")?;
-    let options = AttentionOptions { qkv_bias: bias, output_bias: bias, ..Default::default() };
-    for layer in 0..decoder.settings.layers {
-        decoder.attention(layer, options)?;
-        decoder.gated_mlp(layer, config.flag("mlp_bias")?)?;
+fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
+    let attention = decoder.attention_options(config)?;
+    let mlp = MlpOptions { bias: config.flag("mlp_bias")?, ..MlpOptions::read(config)? };
+    stack(decoder, vec![None; decoder.settings.layers], attention, mlp)
+}
+
+/// A layer of attention and an MLP for each of the `windows`.
+pub(super) fn stack(
+    decoder: &mut Decoder<'_>,
+    windows: Vec<Option<usize>>,
+    attention: AttentionOptions,
+    mlp: MlpOptions,
+) -> Result<()> {
+    decoder.embed(1.0);
+    for (layer, window) in windows.into_iter().enumerate() {
+        let branch = decoder.branch(layer, "input_layernorm")?;
+        decoder.attention(layer, branch, &AttentionOptions { window, ..attention.clone() })?;
+        let branch = decoder.branch(layer, "post_attention_layernorm")?;
+        decoder.mlp(layer, branch, mlp)?;
     }
     Ok(())
 }

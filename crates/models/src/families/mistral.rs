@@ -1,27 +1,29 @@
 //! Mistral: Llama without biases, and with a sliding window.
 
-use volano_checkpoint::{CheckpointError, Config};
+use serde_json::json;
+use volano_checkpoint::Config;
 
-use super::Family;
-use crate::decoder::{AttentionOptions, Decoder};
+use super::{Family, llama};
+use crate::blocks::{AttentionOptions, MlpOptions};
+use crate::{Result, decoder::Decoder};
 
 pub(super) const FAMILY: Family = Family {
     name: "mistral",
-    defaults: &[
-        ("max_position_embeddings", 131_072),
-        ("num_key_value_heads", 8),
-        ("sliding_window", 4096),
-    ],
+    defaults: || {
+        json!({
+            "max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096,
+        })
+    },
+    understands: &[],
     layers,
 };
 
 /// What transformers calls a Mistral that has `layer_types`.
 pub(super) const ALTERNATING: Family = Family { name: "ministral", ..FAMILY };
 
-fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<(), CheckpointError> {
-    for (layer, window) in decoder.settings.windows(config, 0)?.into_iter().enumerate() {
-        decoder.attention(layer, AttentionOptions { window, ..Default::default() })?;
-        decoder.gated_mlp(layer, false)?;
-    }
-    Ok(())
+fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
+    let usual = decoder.attention_options(config)?;
+    let attention = AttentionOptions { qkv_bias: false, output_bias: false, ..usual };
+    let windows = decoder.settings.windows(config, |_| true)?;
+    llama::stack(decoder, windows, attention, MlpOptions::read(config)?)
 }

@@ -1,23 +1,42 @@
 //! One file a family.
 
+mod gemma3;
+mod gemma4;
+mod gpt_oss;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_moe;
 
-use volano_checkpoint::{CheckpointError, Config};
+use volano_checkpoint::Config;
 
-use crate::decoder::Decoder;
+use crate::{Result, decoder::Decoder};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Family {
     /// Its `model_type`.
     pub name: &'static str,
     /// What transformers assumes of settings that a config leaves out.
-    pub defaults: &'static [(&'static str, usize)],
-    /// Appends all that comes between the embedding and the head.
-    pub layers: fn(&mut Decoder<'_>, &Config) -> Result<(), CheckpointError>,
+    pub defaults: fn() -> serde_json::Value,
+    /// Settings that it implements, and that are refused in other families.
+    pub understands: &'static [&'static str],
+    /// Appends all that comes before the final norm and the head.
+    pub layers: fn(&mut Decoder<'_>, &Config) -> Result<()>,
 }
 
-pub(crate) const FAMILIES: [Family; 5] =
-    [llama::FAMILY, mistral::FAMILY, mistral::ALTERNATING, qwen2::FAMILY, qwen3::FAMILY];
+pub(crate) const FAMILIES: [Family; 12] = [
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    gpt_oss::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    mistral::ALTERNATING,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5::SPARSE,
+    qwen3_5::NEXT,
+];

@@ -1,19 +1,26 @@
 //! Gives a GGUF file's metadata and tensors the names that transformers uses.
 
+mod families;
+mod names;
+
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
 use super::header::TensorEntry;
-use crate::{CheckpointError, Config, Positive};
+use crate::{CheckpointError, Config, ROTARY_DIVISORS};
 
 /// Metadata keys, less the architecture that they start with.
-const KEYS: [(&str, &str); 16] = [
-    ("block_count", "num_hidden_layers"),
+const KEYS: &[(&str, &str)] = &[
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
     ("feed_forward_length", "intermediate_size"),
     ("expert_count", "num_local_experts"),
+    ("expert_used_count", "num_experts_per_tok"),
+    ("expert_feed_forward_length", "moe_intermediate_size"),
+    ("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+    ("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
+    ("full_attention_interval", "full_attention_interval"),
     ("hidden_activation", "hidden_act"),
     ("attention.head_count", "num_attention_heads"),
     // Replaced by the next, if the file has that.
@@ -26,10 +33,12 @@ const KEYS: [(&str, &str); 16] = [
     ("attn_logit_softcapping", "attn_logit_softcapping"),
     ("final_logit_softcapping", "final_logit_softcapping"),
     ("rope.freq_base", "rope_theta"),
+    ("rope.freq_base_swa", "rope_local_base_freq"),
+    ("attention.shared_kv_layers", "num_kv_shared_layers"),
 ];
 
 /// The same, for keys of `rope_scaling`.
-const ROTARY_KEYS: [(&str, &str); 8] = [
+const ROTARY_KEYS: &[(&str, &str)] = &[
     ("rope.scaling.type", "rope_type"),
     ("rope.scale_linear", "factor"),
     ("rope.scaling.factor", "factor"),
@@ -40,23 +49,6 @@ const ROTARY_KEYS: [(&str, &str); 8] = [
     ("rope.scaling.yarn_truncate", "truncate"),
 ];
 
-const MODULES: [(&str, &str); 3] =
-    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
-
-const LAYER_MODULES: [(&str, &str); 11] = [
-    ("attn_norm", "input_layernorm"),
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_q_norm", "self_attn.q_norm"),
-    ("attn_k_norm", "self_attn.k_norm"),
-    ("attn_output", "self_attn.o_proj"),
-    ("ffn_norm", "post_attention_layernorm"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
-];
-
 /// A file's metadata, and the architecture whose conventions it follows.
 pub(super) struct Translator<'a> {
     metadata: &'a Config,
@@ -65,26 +57,26 @@ pub(super) struct Translator<'a> {
 
 impl<'a> Translator<'a> {
     pub fn new(metadata: &'a Config) -> Result<Self, CheckpointError> {
+        // Such a file's weights expect their inputs to be transformed.
+        metadata.refuse_unless("prism.hadamard.version", &Value::Null)?;
         Ok(Self { metadata, architecture: metadata.require("general.architecture")? })
     }
 
     /// What GGUF leaves to the presence and the shapes of `tensors` becomes a setting too.
     pub fn config(&self, path: &Path, tensors: &[&TensorEntry]) -> Result<Config, CheckpointError> {
         let tensor = |name: &str| tensors.iter().find(|tensor| tensor.name == name);
-        let mut fields = self.renamed(&KEYS);
+        let mut fields = self.renamed(KEYS);
         let mut set = |key: &str, value: Value| fields.insert(key.to_owned(), value);
 
-        // Mistral is stored as llama, which it equals but for its window.
-        let window = self.metadata.raw(&self.key("attention.sliding_window")).filter(|w| *w != 0);
-        let mistral = self.architecture == "llama" && window.is_some();
-        set("model_type", if mistral { "mistral" } else { &self.architecture }.into());
+        set("model_type", self.architecture.as_str().into());
+        set("num_hidden_layers", self.layers().ok().into());
+        // Where a family adds one to its norms' weights, the converter has done so.
+        set("norms_include_one", true.into());
+        let window = self.raw("attention.sliding_window").filter(|window| *window != 0);
         set("sliding_window", window.cloned().into());
         set("use_sliding_window", window.is_some().into());
-        if let Some(Value::Array(slides)) =
-            self.metadata.raw(&self.key("attention.sliding_window_pattern"))
-        {
-            let name = |slides| if slides { "sliding_attention" } else { "full_attention" };
-            set("layer_types", slides.iter().map(|slides| name(slides == true)).collect());
+        if let Some(Value::Array(slides)) = self.raw("attention.sliding_window_pattern") {
+            set("layer_types", layer_types(slides.iter().map(|x| x == true), "sliding_attention"));
         }
 
         let vocabulary = tensor("token_embd.weight").and_then(|table| table.shape.first());
@@ -92,47 +84,58 @@ impl<'a> Translator<'a> {
         set("tie_word_embeddings", tensor("output.weight").is_none().into());
         set("attention_bias", tensor("blk.0.attn_output.bias").is_some().into());
         set("mlp_bias", tensor("blk.0.ffn_down.bias").is_some().into());
-        set("rope_scaling", self.rotary_scaling()?.into());
+        let mut scaling = self.rotary_scaling()?;
+        scaling.extend(tensor(ROTARY_DIVISORS).map(|_| ("has_divisors".to_owned(), true.into())));
+        set("rope_scaling", scaling.into());
+        // Keeps a family's default scaling away.
+        set("rope_parameters", Map::new().into());
         if let Ok(width) = self.head_width() {
             let rotated = self.metadata.get::<f64>(&self.key("rope.dimension_count"))?;
             set("head_dim", width.into());
             set("partial_rotary_factor", rotated.map(|rotated| rotated / width as f64).into());
         }
-        Ok(Config::new(path, fields))
+        let common = Config::new(path, fields);
+        Ok(common.with_changes(&self.particulars(&common, tensors)?))
     }
 
     /// A tensor's new name, and the run of rows that the converter interleaved, if it did.
     pub fn tensor(&self, name: &str) -> Result<(String, Option<usize>), CheckpointError> {
-        let find = |table: &[(&str, &'static str)], module: &str| {
-            table.iter().find(|entry| entry.0 == module).map(|entry| entry.1)
+        let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
+        let Some((layer, rest)) = in_layer else {
+            return Ok((names::of_model(name).unwrap_or_else(|| name.to_owned()), None));
         };
-        let parts: Vec<&str> = name.split('.').collect();
-        let renamed = match parts[..] {
-            [module, kind] => find(&MODULES, module).map(|module| format!("{module}.{kind}")),
-            ["blk", layer, module, kind] => find(&LAYER_MODULES, module)
-                .map(|module| format!("model.layers.{layer}.{module}.{kind}")),
-            _ => None,
-        };
+        if self.draft_layers()? > 0 && layer.parse().unwrap_or(0) >= self.layers()? {
+            return Ok((format!("mtp.{name}"), None));
+        }
+        let renamed = names::of_layer(&self.architecture, rest)
+            .map_or_else(|| name.to_owned(), |rest| format!("model.layers.{layer}.{rest}"));
         // Llama's files put the two elements that rotate together side by side.
         let interleaved = self.architecture == "llama"
-            && matches!(parts[..], ["blk", _, "attn_q" | "attn_k", "weight" | "bias"]);
-        let run = interleaved.then(|| self.head_width()).transpose()?;
-        Ok((renamed.unwrap_or_else(|| name.to_owned()), run))
+            && matches!(rest.split_once('.'), Some(("attn_q" | "attn_k", "weight" | "bias")));
+        Ok((renamed, interleaved.then(|| self.head_width()).transpose()?))
+    }
+
+    /// The model's own layers, which those that predict further tokens follow.
+    fn layers(&self) -> Result<usize, CheckpointError> {
+        Ok(self.size("block_count")?.saturating_sub(self.draft_layers()?))
+    }
+
+    fn draft_layers(&self) -> Result<usize, CheckpointError> {
+        Ok(self.metadata.get(&self.key("nextn_predict_layers"))?.unwrap_or(0))
     }
 
     fn head_width(&self) -> Result<usize, CheckpointError> {
-        if let Some(width) = self.metadata.positive(&self.key("attention.key_length"))? {
-            return Ok(width);
+        match self.metadata.positive(&self.key("attention.key_length"))? {
+            Some(width) => Ok(width),
+            None => Ok(self.size("embedding_length")? / self.size("attention.head_count")?),
         }
-        let size = |key| self.metadata.require(&self.key(key)).map(|Positive::<usize>(size)| size);
-        Ok(size("embedding_length")? / size("attention.head_count")?)
     }
 
     fn rotary_scaling(&self) -> Result<Map<String, Value>, CheckpointError> {
         for key in ["rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"] {
             self.metadata.refuse_unless(&self.key(key), &1.into())?;
         }
-        let mut scaling = self.renamed(&ROTARY_KEYS);
+        let mut scaling = self.renamed(ROTARY_KEYS);
         // A factor alone is linear. A factor of zero, or the type "none", turns scaling off.
         let kind = scaling.entry("rope_type").or_insert("linear".into()).clone();
         let factor = scaling.get("factor").filter(|factor| factor.as_f64() != Some(0.0));
@@ -143,11 +146,24 @@ impl<'a> Translator<'a> {
     }
 
     fn renamed(&self, keys: &[(&str, &str)]) -> Map<String, Value> {
-        let value = |key| self.metadata.raw(&self.key(key)).cloned();
-        keys.iter().filter_map(|&(old, new)| Some((new.to_owned(), value(old)?))).collect()
+        let renamed = |&(old, new): &(&str, &str)| Some((new.to_owned(), self.raw(old)?.clone()));
+        keys.iter().filter_map(renamed).collect()
+    }
+
+    fn size(&self, key: &str) -> Result<usize, CheckpointError> {
+        self.metadata.size(&self.key(key))
+    }
+
+    fn raw(&self, key: &str) -> Option<&Value> {
+        self.metadata.raw(&self.key(key))
     }
 
     fn key(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
+}
+
+/// For each layer, `kind` if it is of that kind, and otherwise full attention.
+fn layer_types(are_of_kind: impl Iterator<Item = bool>, kind: &str) -> Value {
+    are_of_kind.map(|is| if is { kind } else { "full_attention" }).collect()
 }

@@ -1,0 +1,101 @@
+//! The settings that an architecture's files imply, or spell in their own way.
+
+use serde_json::{Value, json};
+
+use super::{Translator, layer_types};
+use crate::gguf::header::TensorEntry;
+use crate::{CheckpointError, Config};
+
+/// More layers than any file can have tensors for.
+const MAX_LAYERS: usize = 1 << 16;
+
+impl Translator<'_> {
+    /// Changes to the `common` settings.
+    pub(super) fn particulars(
+        &self,
+        common: &Config,
+        tensors: &[&TensorEntry],
+    ) -> Result<Value, CheckpointError> {
+        let shape = |name: &str| tensors.iter().find(|t| t.name == name).map(|t| &t.shape[..]);
+        Ok(match self.architecture.as_str() {
+            // Mistral is stored as llama, which it equals but for its window.
+            "llama" if common.flag("use_sliding_window")? => json!({ "model_type": "mistral" }),
+            "qwen3moe" => json!({ "model_type": "qwen3_moe", "norm_topk_prob": true }),
+            "qwen3next" => self.hybrid("qwen3_next", false)?,
+            "qwen35" => self.hybrid("qwen3_5", true)?,
+            "qwen35moe" => self.hybrid("qwen3_5_moe", true)?,
+            "gpt-oss" => {
+                // Older files leave out what the model's config says.
+                let mut scaling = self.rotary_scaling()?;
+                scaling.entry("truncate").or_insert(false.into());
+                let width = self.size("expert_feed_forward_length")?;
+                json!({ "model_type": "gpt_oss", "intermediate_size": width, "rope_scaling": scaling })
+            }
+            "gemma3" => self.gemma3(common)?,
+            "gemma4" => self.gemma4(common, shape)?,
+            _ => Value::Null,
+        })
+    }
+
+    /// The converter of some families reorders value heads so that they take the key heads in turn.
+    fn hybrid(&self, family: &str, interleaved: bool) -> Result<Value, CheckpointError> {
+        let value_heads = self.size("ssm.time_step_rank")?;
+        let recurrent = self.metadata.get::<Vec<bool>>(&self.key("attention.recurrent_layers"))?;
+        let layers = self.layers()?;
+        let types = recurrent
+            .map(|recurrent| layer_types(recurrent.into_iter().take(layers), "linear_attention"));
+        Ok(json!({
+            "model_type": family,
+            "layer_types": types,
+            "linear_conv_kernel_dim": self.size("ssm.conv_kernel")?,
+            "linear_num_key_heads": self.size("ssm.group_count")?,
+            "linear_key_head_dim": self.size("ssm.state_size")?,
+            "linear_num_value_heads": value_heads,
+            "linear_value_head_dim": self.size("ssm.inner_size")? / value_heads,
+            "interleaved_value_heads": interleaved,
+        }))
+    }
+
+    fn gemma3(&self, common: &Config) -> Result<Value, CheckpointError> {
+        // The scale of attention is not stored. Only the 27B model, of 62 layers, has an unusual one.
+        let scalar = match self.layers()? {
+            62 => self.size("embedding_length")? / self.size("attention.head_count")?,
+            _ => self.head_width()?,
+        };
+        let period = self.raw("attention.sliding_window_pattern").and_then(Value::as_u64);
+        let period = if common.flag("use_sliding_window")? { period.unwrap_or(6) } else { 1 };
+        Ok(json!({ "query_pre_attn_scalar": scalar, "sliding_window_pattern": period }))
+    }
+
+    /// Its sizes differ between layers, and it stores proportional rotary frequencies as divisors.
+    fn gemma4<'t>(
+        &self,
+        common: &Config,
+        shape: impl Fn(&str) -> Option<&'t [usize]>,
+    ) -> Result<Value, CheckpointError> {
+        let slides: Vec<bool> =
+            self.metadata.require(&self.key("attention.sliding_window_pattern"))?;
+        let of_layer = |key: &str, layer: usize| match self.raw(key) {
+            Some(Value::Array(values)) => values.get(layer),
+            value => value,
+        };
+        let sizes = slides.iter().take(MAX_LAYERS).enumerate().map(|(layer, &slides)| {
+            let width = if slides { "attention.key_length_swa" } else { "attention.key_length" };
+            let sizes = json!({
+                "head_dim": self.raw(width),
+                "num_key_value_heads": of_layer("attention.head_count_kv", layer),
+                "intermediate_size": of_layer("feed_forward_length", layer),
+            });
+            (layer.to_string(), sizes)
+        });
+        let full = slides.iter().position(|slides| !slides).unwrap_or(0);
+        let table = shape("per_layer_token_embd.weight");
+        Ok(json!({
+            "per_layer_config": Value::from_iter(sizes),
+            "attention_k_eq_v": shape(&format!("blk.{full}.attn_v.weight")).is_none(),
+            "vocab_size_per_layer_input": table.and_then(<[_]>::first),
+            "enable_moe_block": shape("blk.0.ffn_gate_inp.weight").is_some(),
+            "top_k_experts": common.raw("num_experts_per_tok"),
+        }))
+    }
+}

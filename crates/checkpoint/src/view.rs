@@ -1,0 +1,187 @@
+//! Matrices made of the rows of others, in any encoding. Nothing is read until a view is.
+
+use std::{
+    ops::Range,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use volano_program::{EncodedRows, Encoding, Matrix, WeightError, WeightSource};
+
+/// Runs shorter than this are read together with the rows between them, in one call.
+const SHORT_RUN: usize = 8;
+
+/// The same run of rows out of each period.
+#[derive(Clone, Debug)]
+pub struct Runs {
+    /// The rows to take, counted from the start of a period. It is not empty.
+    pub within: Range<usize>,
+    /// It divides the number of rows.
+    pub period: usize,
+}
+
+impl Runs {
+    /// These rows of a matrix.
+    pub fn of_matrix(&self, matrix: &Matrix) -> Matrix {
+        let rows = matrix.rows / self.period * self.within.len();
+        let source = Selection { source: matrix.source.clone(), runs: self.clone() };
+        Matrix { rows, source: Arc::new(source), ..matrix.clone() }
+    }
+
+    /// These elements of a vector, such as the matrix's bias.
+    pub fn of_vector(&self, vector: &[f32]) -> Vec<f32> {
+        vector.chunks(self.period).flat_map(|run| &run[self.within.clone()]).copied().collect()
+    }
+
+    /// Where selected `rows` are stored.
+    fn stored(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        by_block(rows, self.within.len()).map(|(period, rows)| {
+            let start = period * self.period + self.within.start;
+            start + rows.start..start + rows.end
+        })
+    }
+}
+
+struct Selection {
+    source: Arc<dyn WeightSource>,
+    runs: Runs,
+}
+
+impl WeightSource for Selection {
+    fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
+        let (length, period) = (self.runs.within.len(), self.runs.period);
+        if length >= SHORT_RUN || rows.is_empty() {
+            return self.runs.stored(rows).try_for_each(|run| self.source.append(run, out));
+        }
+        let span = rows.start / length * period..rows.end.div_ceil(length) * period;
+        let mut all = EncodedRows::default();
+        self.source.append(span.clone(), &mut all)?;
+        for run in self.runs.stored(rows) {
+            copy_rows(&all, span.len(), run.start - span.start..run.end - span.start, out);
+        }
+        Ok(())
+    }
+}
+
+/// Appends some `rows` of the `count` that `from` holds.
+fn copy_rows(from: &EncodedRows, count: usize, rows: Range<usize>, out: &mut EncodedRows) {
+    let part = |length: usize| length / count * rows.start..length / count * rows.end;
+    let EncodedRows { codes, scales, offsets, scale_multiples, offset_multiples, zero_points } =
+        from;
+    for (from, to) in [(scales, &mut out.scales), (offsets, &mut out.offsets)] {
+        to.extend_from_slice(&from[part(from.len())]);
+    }
+    for (from, to) in [
+        (codes, &mut out.codes),
+        (scale_multiples, &mut out.scale_multiples),
+        (offset_multiples, &mut out.offset_multiples),
+        (zero_points, &mut out.zero_points),
+    ] {
+        to.extend_from_slice(&from[part(from.len())]);
+    }
+}
+
+/// The rows of one matrix after those of another, if all agree in encoding and columns.
+pub fn concatenate(parts: &[Matrix]) -> Option<Matrix> {
+    let first = parts.first()?;
+    let (mut rows, mut placed) = (0, Vec::new());
+    for part in parts {
+        if (part.encoding, part.columns) != (first.encoding, first.columns) {
+            return None;
+        }
+        placed.push((rows..rows + part.rows, part.source.clone()));
+        rows += part.rows;
+    }
+    Some(Matrix { rows, source: Arc::new(Concatenation(placed)), ..first.clone() })
+}
+
+/// Each part, with the rows that it has in the whole.
+struct Concatenation(Vec<(Range<usize>, Arc<dyn WeightSource>)>);
+
+impl WeightSource for Concatenation {
+    fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
+        let first = self.0.partition_point(|(place, _)| place.end <= rows.start);
+        for (place, source) in self.0[first..].iter().take_while(|part| part.0.start < rows.end) {
+            let start = rows.start.max(place.start) - place.start;
+            source.append(start..rows.end.min(place.end) - place.start, out)?;
+        }
+        Ok(())
+    }
+}
+
+/// Transposes each of the `count` equal blocks of rows in a matrix, if it is of floats.
+pub fn transpose_each(matrix: &Matrix, count: usize) -> Option<Matrix> {
+    let Encoding::Float(float) = matrix.encoding else { return None };
+    let blocks = (0..count).map(|_| Mutex::default()).collect();
+    let source = Transposition { stored: matrix.clone(), element: float.bytes(), blocks };
+    let (rows, columns) = (count * matrix.columns, matrix.rows / count);
+    Some(Matrix { rows, columns, source: Arc::new(source), ..matrix.clone() })
+}
+
+struct Transposition {
+    stored: Matrix,
+    /// The bytes of a weight.
+    element: usize,
+    blocks: Vec<Mutex<Option<Block>>>,
+}
+
+/// Any row of the result needs all of a stored block, so that is kept until it has served as many
+/// rows as it has. A pass over the matrix thus reads it once, and leaves nothing behind.
+struct Block {
+    bytes: Arc<Vec<u8>>,
+    rows_served: usize,
+}
+
+impl Transposition {
+    fn block(&self, index: usize, rows: usize) -> Result<Arc<Vec<u8>>, WeightError> {
+        let mut slot = self.blocks[index].lock().unwrap_or_else(PoisonError::into_inner);
+        let mut block = match slot.take() {
+            Some(block) => block,
+            None => {
+                let (height, mut read) = (self.stored.rows / self.blocks.len(), Default::default());
+                self.stored.read(index * height..(index + 1) * height, &mut read)?;
+                Block { bytes: Arc::new(read.codes), rows_served: 0 }
+            }
+        };
+        block.rows_served += rows;
+        let bytes = block.bytes.clone();
+        *slot = (block.rows_served < self.stored.columns).then_some(block);
+        Ok(bytes)
+    }
+}
+
+impl WeightSource for Transposition {
+    fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
+        let gather = if self.element == 2 { append_columns::<2> } else { append_columns::<4> };
+        for (index, columns) in by_block(rows, self.stored.columns) {
+            let bytes = self.block(index, columns.len())?;
+            gather(&bytes, self.stored.columns, columns, &mut out.codes);
+        }
+        Ok(())
+    }
+}
+
+/// Appends `columns` of a block that is `width` elements wide, each as a row.
+fn append_columns<const BYTES: usize>(
+    block: &[u8],
+    width: usize,
+    columns: Range<usize>,
+    out: &mut Vec<u8>,
+) {
+    let (elements, start) = (block.as_chunks::<BYTES>().0, out.len());
+    let height = elements.len() / width;
+    out.resize(start + columns.len() * height * BYTES, 0);
+    let out = out[start..].as_chunks_mut::<BYTES>().0;
+    for (row, elements) in elements.chunks(width).enumerate() {
+        for (column, element) in elements[columns.clone()].iter().enumerate() {
+            out[column * height + row] = *element;
+        }
+    }
+}
+
+/// Cuts `rows` at multiples of `size`: each block's index, and the rows wanted within it.
+fn by_block(rows: Range<usize>, size: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    (rows.start / size..rows.end.div_ceil(size)).map(move |block| {
+        let start = block * size;
+        (block, rows.start.saturating_sub(start)..(rows.end - start).min(size))
+    })
+}

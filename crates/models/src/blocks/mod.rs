@@ -1,0 +1,10 @@
+//! The blocks that families are made of. Each is a method of the decoder, and fills one `Branch`.
+
+mod attention;
+mod delta_net;
+mod experts;
+mod mlp;
+
+pub(crate) use attention::AttentionOptions;
+pub(crate) use experts::ExpertOptions;
+pub(crate) use mlp::MlpOptions;
