@@ -99,7 +99,9 @@ impl Seeded {
             convolution: Vec::new(),
             decay_rates: [0.01, 0.1, 0.003, 1.0].into_iter().cycle().take(value_heads).collect(),
             step_biases: self.floats(value_heads, 0.5),
-            norm: self.norm(value_width),
+            // Near the mean square of what a head recalls. A far smaller one would blow rounding up
+            // to full size whenever a query is at right angles to the keys.
+            norm: Norm { epsilon: 2e-3 / key_width as f32, ..self.norm(value_width) },
         };
         op.convolution = self.floats(op.channels() * TAPS, 0.5);
         op

@@ -27,6 +27,15 @@ pub(crate) fn check_replay(rig: &mut Rig, report: &mut Report, budgets: [u32; 4]
             let scored = replayed(rig, &seat, &request, &ids[..ids.len() - 1], score)?;
             same("the reply", &scored, &plain[1..])
         });
+        if rig.backend.kinds_agree() {
+            report.case(format!("seed {seed}, as a prompt"), |_| {
+                let (seat, ids) = (request.admit(rig)?, ids(&plain));
+                let all = [&request.sequence.prompt[..], &ids].concat();
+                let score = Output::Score(all[1..].to_vec());
+                let row = seat.row(given(Kind::Prompt, 0, &all[..all.len() - 1], score));
+                same("the reply", &rig.step(vec![row], &[])?.remove(0)?[PROMPT - 1..], &plain)
+            });
+        }
         for kept in [1, 2, budget as usize - 9] {
             report.case(format!("seed {seed}, resumed after {kept}"), |_| {
                 let resumed = request.resumed(&plain[..kept]);

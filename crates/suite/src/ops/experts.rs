@@ -1,5 +1,7 @@
 //! Mixtures of experts. Scores come from a table, so that rounding cannot change the routing.
 
+use std::f32::consts::SQRT_2;
+
 use volano_program::{Activation, Device, Encoding, Experts, Matrix, Op, Routing};
 
 use super::{
@@ -58,7 +60,8 @@ pub fn experts(device: &dyn Device, tolerance: f32) {
         Mixture { residual: true, ..plain(shared, 64, [INT8; 3]) },
         plain(floats, 256, [F16, INT8, F32]),
     ];
-    check(device, tolerance, mixtures.map(|mixture| mixture.case(seeded)));
+    // An expert is two products in a row, whose errors add in quadrature.
+    check(device, tolerance * SQRT_2, mixtures.map(|mixture| mixture.case(seeded)));
 }
 
 impl Mixture {
