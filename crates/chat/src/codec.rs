@@ -1,5 +1,7 @@
 //! A model's text side: prompts to tokens, and which tokens end a turn.
 
+use std::collections::BTreeMap;
+
 use serde_json::Map;
 use volano_checkpoint::Text;
 use volano_program::{Sampling, TokenId};
@@ -33,6 +35,8 @@ pub struct Codec {
     template: Result<Template, TemplateError>,
     end_tokens: Vec<TokenId>,
     sampling: Sampling,
+    template_source: Option<String>,
+    special_tokens: BTreeMap<String, String>,
 }
 
 impl Codec {
@@ -44,8 +48,14 @@ impl Codec {
         let template = source
             .ok_or(TemplateError::Missing)
             .and_then(|source| Template::new(source, &text.special_tokens, tokenizer.controls()));
-        let mut codec =
-            Self { tokenizer, template, end_tokens: Vec::new(), sampling: text.sampling.clone() };
+        let mut codec = Self {
+            tokenizer,
+            template,
+            end_tokens: Vec::new(),
+            sampling: text.sampling.clone(),
+            template_source: source.cloned(),
+            special_tokens: text.special_tokens.clone(),
+        };
         codec.end_tokens = codec.find_end_tokens(text);
         Ok(codec)
     }
@@ -70,6 +80,16 @@ impl Codec {
     /// The tokenizer.
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+
+    /// The chat template as the model's files have it.
+    pub fn template_source(&self) -> Option<&str> {
+        self.template_source.as_deref()
+    }
+
+    /// The strings of special tokens, by names such as `eos_token`.
+    pub fn special_tokens(&self) -> &BTreeMap<String, String> {
+        &self.special_tokens
     }
 
     /// Every token that ends a turn, ascending.

@@ -89,6 +89,12 @@ impl Tokenizer {
         self.bytes_at(id, false)
     }
 
+    /// The text of `ids`, with special tokens spelt out and U+FFFD for bytes that are not UTF-8.
+    pub fn decode(&self, ids: &[TokenId]) -> String {
+        let pieces = ids.iter().enumerate().flat_map(|(at, &id)| self.bytes_at(id, at == 0));
+        String::from_utf8_lossy(&pieces.collect::<Vec<_>>()).into_owned()
+    }
+
     /// At the start of a text, some vocabularies drop the space that they put before each word.
     pub(crate) fn bytes_at(&self, id: TokenId, starts_text: bool) -> Vec<u8> {
         if let Some((spelling, _)) = self.added.get(&id) {
