@@ -7,6 +7,18 @@ use tempfile::{TempDir, tempdir};
 use volano_checkpoint::Checkpoint;
 use volano_models::{Model, ModelError};
 
+/// The fixtures that `scripts/convert_fixtures.py` also stores as GGUF.
+pub const CONVERTED: [&str; 8] = [
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "gpt_oss",
+    "gemma3",
+    "gemma4",
+    "gemma4_moe",
+];
+
 /// Searched for at run time, so that the executable may be run on another machine.
 pub fn fixture(name: &str) -> PathBuf {
     let here = env::current_dir().unwrap();
@@ -38,11 +50,13 @@ impl Variant {
         Self(folder)
     }
 
-    /// With the fields of `changes` in place of the family's own.
+    /// With the fields of `changes` in place of those of the family's text model.
     pub fn changed(family: &str, changes: Value) -> Self {
         let mut config = read_json(&format!("{family}/config.json"));
+        let nested = config.get("text_config").is_some();
+        let text = if nested { &mut config["text_config"] } else { &mut config };
         for (key, value) in changes.as_object().unwrap() {
-            config[key] = value.clone();
+            text[key] = value.clone();
         }
         Self::new(family, &config)
     }

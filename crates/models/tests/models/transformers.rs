@@ -10,7 +10,7 @@ use volano_program::{
     Sequence, SlotId, Step, TokenId,
 };
 
-use crate::fixture::{Variant, fixture, open, read_json};
+use crate::fixture::{CONVERTED, Variant, fixture, open, read_json};
 
 /// Where the decode run's prompt ends: before the first page does.
 const PROMPT_TOKENS: usize = 50;
@@ -52,7 +52,13 @@ impl Expected {
     }
 
     /// Runs `positions` as one step, and returns the error of each logprob that transformers kept.
-    fn errors(&self, backend: &mut dyn Backend, kind: Kind, positions: Range<usize>) -> Vec<f32> {
+    fn errors(
+        &self,
+        backend: &mut dyn Backend,
+        windowed: bool,
+        kind: Kind,
+        positions: Range<usize>,
+    ) -> Vec<f32> {
         let given = Given {
             kind,
             position: positions.start as u32,
@@ -61,8 +67,8 @@ impl Expected {
             output: Output::Score(self.tokens[1..][positions.clone()].to_vec()),
         };
         let pages: Vec<_> = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
-        let row =
-            Row { slot: SlotId(0), window_pages: pages.clone(), pages, input: Input::Given(given) };
+        let window_pages = if windowed { pages.clone() } else { Vec::new() };
+        let row = Row { slot: SlotId(0), pages, window_pages, input: Input::Given(given) };
         backend.forward(&Step { rows: vec![row] }).unwrap();
         let logits = backend.logits().unwrap();
         backend.sample(&[]).unwrap();
@@ -96,16 +102,24 @@ fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
         queued_steps: 1,
     };
     let backend = &mut *device.load(program, &capacity, &|_| {}).unwrap();
+    let windowed = program.window().is_some();
     let sequence = Sequence { budget: u32::MAX, ..Sequence::default() };
 
     // Decode goes first, so that it cannot lean on what the prefill leaves in the cache.
     backend.admit(SlotId(0), &sequence).unwrap();
-    expected.errors(backend, Kind::Prompt, 0..PROMPT_TOKENS);
+    expected.errors(backend, windowed, Kind::Prompt, 0..PROMPT_TOKENS);
     let decode: Vec<f32> = (PROMPT_TOKENS..expected.positions())
-        .flat_map(|position| expected.errors(backend, Kind::Generated, position..position + 1))
+        .flat_map(|position| {
+            expected.errors(backend, windowed, Kind::Generated, position..position + 1)
+        })
         .collect();
     backend.admit(SlotId(0), &sequence).unwrap();
-    let prefill = expected.errors(backend, Kind::Prompt, 0..expected.positions());
+    // The prompt comes in two pieces, so that state must cross both a cut and a chunk's end.
+    let cut = PROMPT_TOKENS.next_multiple_of(program.prompt_alignment());
+    let prefill: Vec<f32> = [0..cut, cut..expected.positions()]
+        .into_iter()
+        .flat_map(|positions| expected.errors(backend, windowed, Kind::Prompt, positions))
+        .collect();
 
     let limit = match limit {
         Limit::Exact => 1e-4,
@@ -119,7 +133,7 @@ fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
     assert!(prefill <= limit && decode <= limit, "{report}; the limit is {limit:.2e}");
 }
 
-/// Every case of a family, in both spellings of its config.
+/// Every case of a family, in both spellings of its config, and then llama.cpp's conversion of it.
 fn family(device: &dyn Device, family: &str, limit: Limit) {
     let files = fs::read_dir(fixture(family).join("cases")).unwrap();
     let names = files.map(|entry| entry.unwrap().file_name().into_string().unwrap());
@@ -132,6 +146,10 @@ fn family(device: &dyn Device, family: &str, limit: Limit) {
             let variant = Variant::new(family, &read_json(&format!("{name}.json"))[spelling]);
             compare(device, &variant.build().unwrap().program, &name, limit);
         }
+    }
+    if CONVERTED.contains(&family) {
+        let program = open(&format!("converted/{family}.gguf")).program;
+        compare(device, &program, &format!("{family}/cases/default"), limit);
     }
 }
 
@@ -150,33 +168,28 @@ fn real_model(device: &dyn Device) {
     compare(device, &volano_models::build(&checkpoint).unwrap().program, "smollm2", Limit::Rounded);
 }
 
+/// A test for each of these fixtures.
+macro_rules! families {
+    ($device:expr, $limit:ident, $(#[$attribute:meta])?;) => {};
+    ($device:expr, $limit:ident, $(#[$attribute:meta])?; $family:ident $($rest:ident)*) => {
+        #[test]
+        $(#[$attribute])?
+        fn $family() {
+            family(&$device, stringify!($family), Limit::$limit);
+        }
+
+        families!($device, $limit, $(#[$attribute])?; $($rest)*);
+    };
+}
+
+/// A test for each family, and one for the GGUF files that the gguf library wrote.
 macro_rules! on_device {
     ($device:expr, $limit:ident, $quantized_limit:ident $(, #[$attribute:meta])?) => {
         use super::*;
 
-        #[test]
-        $(#[$attribute])?
-        fn llama() {
-            family(&$device, "llama", Limit::$limit);
-        }
-
-        #[test]
-        $(#[$attribute])?
-        fn mistral() {
-            family(&$device, "mistral", Limit::$limit);
-        }
-
-        #[test]
-        $(#[$attribute])?
-        fn qwen2() {
-            family(&$device, "qwen2", Limit::$limit);
-        }
-
-        #[test]
-        $(#[$attribute])?
-        fn qwen3() {
-            family(&$device, "qwen3", Limit::$limit);
-        }
+        families!($device, $limit, $(#[$attribute])?;
+            llama mistral qwen2 qwen3 qwen3_moe qwen3_moe_partly_dense qwen3_5 qwen3_5_moe
+            qwen3_next gpt_oss gemma3 gemma4 gemma4_moe);
 
         #[test]
         $(#[$attribute])?
