@@ -2,12 +2,15 @@
 
 mod slot;
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use crate::{
     Attention, Backend, BackendError, Capacity, Embedding, Fault, Holder, Input, Mask, Noise,
     Outcome, Output, PAGE_TOKENS, PageId, Program, Row, Sampling, Sequence, SlotId, Step,
-    StepError, Token, TokenId,
+    StepError, Timing, Token, TokenId,
 };
 use slot::Slot;
 
@@ -45,6 +48,11 @@ pub trait Kernels: Send {
     /// Runs the program, and replaces `logits` with those of the spans' outputs in turn.
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError>;
 
+    /// What each op took in the last forward pass, or nothing if they were not timed.
+    fn op_times(&self) -> &[Duration] {
+        &[]
+    }
+
     /// Copies recurrent state between the holders with these [`Holder::index`]es.
     fn copy_state(&mut self, from: usize, to: usize);
 
@@ -76,6 +84,7 @@ pub struct HostBackend<K> {
     logits: Vec<f32>,
     scores: Vec<f32>,
     log: VecDeque<Vec<Outcome>>,
+    sampler_time: Duration,
 }
 
 impl<K: Kernels> HostBackend<K> {
@@ -91,6 +100,7 @@ impl<K: Kernels> HostBackend<K> {
             logits: Vec::new(),
             scores: Vec::new(),
             log: VecDeque::new(),
+            sampler_time: Duration::ZERO,
         }
     }
 
@@ -100,6 +110,13 @@ impl<K: Kernels> HostBackend<K> {
             Command::CopyState(from, to) => self.kernels.copy_state(from, to),
             Command::Forward(step) => self.run_forward(step)?,
             Command::Sample(masks) => self.run_sampler(&masks),
+        }
+        Ok(())
+    }
+
+    fn execute_all(&mut self) -> Result<(), BackendError> {
+        while let Some(command) = self.queue.pop_front() {
+            self.execute(command)?;
         }
         Ok(())
     }
@@ -118,7 +135,7 @@ impl<K: Kernels> HostBackend<K> {
     }
 
     fn run_sampler(&mut self, masks: &[Mask]) {
-        let vocabulary = self.program.vocabulary();
+        let (start, vocabulary) = (Instant::now(), self.program.vocabulary());
         let mut unread = self.logits.as_slice();
         let mut outcomes = Vec::with_capacity(self.rows.len());
         for (index, (row, ran)) in self.rows.iter().enumerate() {
@@ -138,6 +155,7 @@ impl<K: Kernels> HostBackend<K> {
             outcomes.push(outcome);
         }
         self.log.push_back(outcomes);
+        self.sampler_time = start.elapsed();
     }
 }
 
@@ -276,9 +294,7 @@ impl<K: Kernels> Backend for HostBackend<K> {
     }
 
     fn logits(&mut self) -> Result<Vec<f32>, BackendError> {
-        while let Some(command) = self.queue.pop_front() {
-            self.execute(command)?;
-        }
+        self.execute_all()?;
         let mut computed = self.logits.iter().copied();
         let mut all = Vec::new();
         for (row, ran) in &self.rows {
@@ -289,6 +305,23 @@ impl<K: Kernels> Backend for HostBackend<K> {
             }
         }
         Ok(all)
+    }
+
+    /// Reading a clock costs a host so little that every step is timed, and none is run again.
+    fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {
+        self.execute_all()?;
+        let mut timings: Vec<Timing> = Vec::new();
+        for (op, &time) in self.program.ops().iter().zip(self.kernels.op_times()) {
+            let name = op.to_string();
+            match timings.iter_mut().find(|timing| timing.name == name) {
+                Some(timing) => timing.time += time,
+                None => timings.push(Timing { name, time }),
+            }
+        }
+        if !timings.is_empty() {
+            timings.push(Timing { name: "sampler".to_owned(), time: self.sampler_time });
+        }
+        Ok(timings)
     }
 
     fn kinds_agree(&self) -> bool {
