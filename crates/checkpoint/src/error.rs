@@ -17,6 +17,10 @@ pub enum CheckpointError {
     NotFound(PathBuf),
     #[error("{model} holds neither safetensors nor GGUF weights, the formats that Volano reads")]
     NoWeights { model: String },
+    #[error("{0} is neither a folder with a config.json nor such a file, as random weights need")]
+    NoConfig(PathBuf),
+    #[error("{path} calls for a tensor {tensor} of shape {shape:?}, which is too large to make")]
+    TooLarge { path: PathBuf, tensor: String, shape: Vec<usize> },
     #[error("{model} has no single GGUF file for {wanted}; its GGUF files are: {available}")]
     NoChoice { model: String, wanted: String, available: String },
     #[error("{0} is missing; download the whole model again")]

@@ -10,6 +10,7 @@ mod file;
 mod folder;
 mod gguf;
 mod hub;
+mod random;
 mod tensor;
 mod text;
 pub mod view;
@@ -25,6 +26,7 @@ use choice::Choice;
 pub use config::{Config, Field, Positive};
 pub use error::CheckpointError;
 pub use hub::{Download, Hub, HubError};
+pub use random::{RandomFormat, RandomWeights, UnknownFormat};
 use tensor::{Layout, Tensor, Tensors};
 pub use text::{GgufVocabulary, Text, TokenType, TokenizerData};
 
@@ -39,6 +41,7 @@ pub struct Checkpoint {
     format: FileFormat,
     config: Config,
     tensors: Tensors,
+    random: Option<RandomWeights>,
 }
 
 /// How a checkpoint is stored.
@@ -74,6 +77,27 @@ impl Checkpoint {
             Choice::Safetensors => folder::open(path),
             Choice::Gguf(name) => gguf::open(&path.join(name)),
         }
+    }
+
+    /// Opens a config, or a folder's, and makes up the weights. They take the format that the
+    /// config describes unless another is given.
+    pub fn open_random(
+        path: impl AsRef<Path>,
+        format: Option<RandomFormat>,
+    ) -> Result<Self, CheckpointError> {
+        let path = path.as_ref().to_owned();
+        let file = if path.is_dir() { path.join(folder::CONFIG) } else { path.clone() };
+        if !file.is_file() || file.extension().is_none_or(|extension| extension != "json") {
+            return Err(CheckpointError::NoConfig(path));
+        }
+        let config = Config::read(&file)?;
+        let random = Some(RandomWeights::new(&config, format)?);
+        Ok(Self { path, format: FileFormat::Safetensors, config, tensors: Tensors::new(), random })
+    }
+
+    /// What makes its weights, if they are random.
+    pub fn random_weights(&self) -> Option<&RandomWeights> {
+        self.random.as_ref()
     }
 
     /// The folder, or the first GGUF file.
@@ -117,19 +141,19 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
-    /// A matrix that must have this shape. Every call for one name gives the same identity.
+    /// A matrix that must have this shape. Every call for one stored name gives the same identity.
     pub fn matrix(
         &self,
         name: &str,
         rows: usize,
         columns: usize,
     ) -> Result<Matrix, CheckpointError> {
-        self.tensor(name)?.matrix(&[rows, columns])
+        self.stacked(name, &[rows, columns])
     }
 
     /// Reads a vector that must have this length.
     pub fn vector(&self, name: &str, length: usize) -> Result<Vec<f32>, CheckpointError> {
-        Ok(self.tensor(name)?.matrix(&[length])?.decode(0..length)?)
+        self.values(name, &[length])
     }
 
     /// For each column of a matrix, the input that it multiplies, if they are out of order.
@@ -147,11 +171,17 @@ impl Checkpoint {
 
     /// A tensor of this shape as one matrix: that of each expert after that of another.
     pub fn stacked(&self, name: &str, shape: &[usize]) -> Result<Matrix, CheckpointError> {
-        self.tensor(name)?.matrix(shape)
+        match &self.random {
+            Some(random) => random.matrix(name, shape).ok_or_else(|| self.too_large(name, shape)),
+            None => self.tensor(name)?.matrix(shape),
+        }
     }
 
     /// Reads a small tensor of this shape, such as a convolution or the biases of all experts.
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, CheckpointError> {
+        if let Some(random) = &self.random {
+            return random.values(name, shape).ok_or_else(|| self.too_large(name, shape));
+        }
         let matrix = self.tensor(name)?.matrix(shape)?;
         Ok(matrix.decode(0..matrix.rows)?)
     }
@@ -159,6 +189,11 @@ impl Checkpoint {
     /// Whether two tensors are copies of each other. It reads both as far as they agree.
     pub fn are_copies(&self, first: &str, second: &str) -> Result<bool, CheckpointError> {
         Ok(self.tensor(first)?.is_copy_of(self.tensor(second)?)?)
+    }
+
+    fn too_large(&self, name: &str, shape: &[usize]) -> CheckpointError {
+        let (path, tensor, shape) = (self.path.clone(), name.to_owned(), shape.to_vec());
+        CheckpointError::TooLarge { path, tensor, shape }
     }
 
     fn tensor(&self, name: &str) -> Result<&Arc<Tensor>, CheckpointError> {

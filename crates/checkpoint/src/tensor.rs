@@ -51,7 +51,7 @@ pub(crate) struct Tensor {
 }
 
 impl Layout {
-    fn encoding(&self) -> Encoding {
+    pub fn encoding(&self) -> Encoding {
         match *self {
             Self::Float(float) => Encoding::Float(float),
             Self::Blocks { encoding, .. } => Encoding::Grouped(encoding),

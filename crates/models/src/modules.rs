@@ -150,7 +150,7 @@ impl<'a> Modules<'a> {
     fn stored(&mut self, name: String, shape: &[usize]) -> Result<Stored> {
         self.take(&name, shape);
         let linear = Linear::from(self.checkpoint.stacked(&name, shape)?);
-        Ok(Stored { linear, order: None, name })
+        Ok(Stored { linear, order: self.checkpoint.column_order(&name), name })
     }
 
     fn take(&mut self, name: &str, shape: &[usize]) {

@@ -5,7 +5,7 @@
 use std::array::from_fn;
 
 use half::f16;
-use volano_program::{Code, EncodedRows, FloatType, Grouped, Offset, Scale};
+use volano_program::{Code, EncodedRows, Encoding, FloatType, Grouped, Offset, Scale};
 
 use crate::tensor::{Layout, UnknownType};
 
@@ -22,7 +22,7 @@ macro_rules! blocks {
 }
 
 const IQ4_NL: Grouped = Grouped::scaled(Code::Iq4, 32, FloatType::F16);
-pub(crate) const MXFP4: Grouped =
+const MXFP4: Grouped =
     Grouped { code: Code::Fp4, group: 32, scale: Scale::PowerOfTwo, offset: Offset::None };
 
 /// By type id.
@@ -50,14 +50,22 @@ const NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5
     IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - \
     TQ1_0 TQ2_0 - - - MXFP4 NVFP4 Q1_0 Q2_0 F8_E4M3";
 
-pub(super) fn layout(type_id: u32) -> Result<Layout, UnknownType> {
-    let name = |id: u32| match NAMES.split(' ').nth(id as usize) {
-        None | Some("-") => format!("number {id}"),
+fn name(type_id: u32) -> String {
+    match NAMES.split(' ').nth(type_id as usize) {
+        None | Some("-") => format!("number {type_id}"),
         Some(name) => name.to_owned(),
-    };
-    READABLE.iter().find(|(id, _)| *id == type_id).map(|(_, layout)| layout.clone()).ok_or_else(
-        || UnknownType { name: name(type_id), known: READABLE.map(|(id, _)| name(id)).join(", ") },
-    )
+    }
+}
+
+pub(super) fn layout(type_id: u32) -> Result<Layout, UnknownType> {
+    let known = || READABLE.map(|(id, _)| name(id)).join(", ");
+    let found = READABLE.into_iter().find(|(id, _)| *id == type_id).map(|(_, layout)| layout);
+    found.ok_or_else(|| UnknownType { name: name(type_id), known: known() })
+}
+
+/// The name and the encoding of each type that Volano reads.
+pub(crate) fn types() -> impl Iterator<Item = (String, Encoding)> {
+    READABLE.into_iter().map(|(id, layout)| (name(id), layout.encoding()))
 }
 
 /// A scale, then signed bytes.
@@ -92,12 +100,10 @@ fn q5_1(block: &[u8; 24], out: &mut EncodedRows) {
     five_bits(&block[4..], out);
 }
 
-/// An exponent, then nibbles. GGUF has no negative zero.
+/// An exponent, then nibbles.
 fn mxfp4(block: &[u8; 17], out: &mut EncodedRows) {
     out.scale_multiples.push(block[0]);
-    let unsigned_zero = |code: u8| if code == 8 { 0 } else { code };
-    out.codes.extend(block[1..].iter().map(|pair| unsigned_zero(pair & 15)));
-    out.codes.extend(block[1..].iter().map(|pair| unsigned_zero(pair >> 4)));
+    nibbles(&block[1..], out);
 }
 
 /// A scale, the top two and the low four bits of each group's multiple plus 32, then nibbles.

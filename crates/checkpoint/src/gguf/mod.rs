@@ -10,6 +10,7 @@ use std::{path::Path, sync::Arc};
 use crate::file::ModelFile;
 use crate::tensor::{Tensor, Tensors};
 use crate::{Checkpoint, CheckpointError, FileFormat};
+pub(crate) use blocks::types;
 use header::Header;
 pub(crate) use text::text;
 use translate::Translator;
@@ -53,7 +54,13 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
     }
     let entries: Vec<_> = files.iter().flat_map(|(_, header)| &header.tensors).collect();
     let config = translator.config(&paths[0], &entries)?;
-    Ok(Checkpoint { path: paths[0].clone(), format: FileFormat::Gguf, config, tensors })
+    Ok(Checkpoint {
+        path: paths[0].clone(),
+        format: FileFormat::Gguf,
+        config,
+        tensors,
+        random: None,
+    })
 }
 
 /// The names of all the parts of the file that `name` is one of. There is at least one.

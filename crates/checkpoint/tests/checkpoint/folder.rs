@@ -91,8 +91,8 @@ fn missing_and_damaged_files_are_named() {
     assert_says(Folder::new().without("model.safetensors").open(), &["neither safetensors nor"]);
     assert_says(Folder::new().file("config.json", "{\n,").open(), &["config.json", "line 2"]);
     assert_says(Folder::new().file("config.json", b"\xff").open(), &["config.json", "UTF-8"]);
-    let quantized = json!({ "quantization_config": { "quant_method": "awq" } });
-    assert_says(Folder::new().json("config.json", quantized).open(), &["awq", "GGUF"]);
+    let quantized = json!({ "quantization_config": { "quant_method": "bitsandbytes" } });
+    assert_says(Folder::new().json("config.json", quantized).open(), &["bitsandbytes", "GGUF"]);
     for (folder, cause) in [
         (Folder::new().without("tokenizer.json"), "no tokenizer"),
         (Folder::new().file("tokenizer.json", LFS_POINTER), "LFS"),

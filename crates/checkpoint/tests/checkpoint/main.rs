@@ -4,6 +4,8 @@ mod folder;
 mod gguf;
 mod hub;
 mod mock_hub;
+mod quantized;
+mod views;
 
 use std::{
     fmt::{Debug, Display},
