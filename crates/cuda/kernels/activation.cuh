@@ -1,12 +1,38 @@
-// Gated activations.
+// What becomes of a product: on its own, or with its partner if it is gated.
 #pragma once
 #include "common.cuh"
 
-struct Ungated {
+// `x` times the sigmoid of `by`.
+INLINE float damped(float x, float by) { return __fdividef(x, 1.f + __expf(-by)); }
+
+struct Plain {
   static constexpr bool GATED = false;
+  INLINE float operator()(float x) const { return x; }
+};
+
+struct Capped {
+  static constexpr bool GATED = false;
+  float cap;
+  // Adding `x - x` keeps an overflow from passing as the cap.
+  INLINE float operator()(float x) const { return cap * tanhf(x * (1.f / cap)) + (x - x); }
 };
 
 struct Silu {
   static constexpr bool GATED = true;
-  static INLINE float apply(float gate, float up) { return __fdividef(gate, 1.f + __expf(-gate)) * up; }
+  INLINE float operator()(float gate, float up) const { return damped(gate, gate) * up; }
+};
+
+struct Gelu {
+  static constexpr bool GATED = true;
+  INLINE float operator()(float gate, float up) const { return damped(gate, 1.5957692f * fmaf(0.044715f * gate, gate * gate, gate)) * up; }
+};
+
+struct ClampedSilu {
+  static constexpr bool GATED = true;
+  float limit, slope;
+  // Comparisons let a NaN through, where a minimum would swallow it.
+  INLINE float operator()(float gate, float up) const {
+    gate = gate > limit ? limit : gate;
+    return damped(gate, slope * gate) * ((fabsf(up) > limit ? copysignf(limit, up) : up) + 1.f);
+  }
 };

@@ -1,15 +1,26 @@
-// What both attention kernels share: a running softmax, and the dealing out of uneven work.
+// What both attention kernels share: a running softmax, and its conclusion. Shape: PARTS.
 #pragma once
+#include "activation.cuh"
 #include "copy.cuh"
 #include "heads.cuh"
+#include "pieces.cuh"
+#include "sink.cuh"
+
+// A head whose sums would not fit in a warp's registers is mixed in parts, by different blocks.
+constexpr u32 PART_PANELS = PANELS / PARTS, PART_WIDTH = PART_PANELS * PANEL_COLUMNS;
+
+// Queries lie in shared memory as keys do.
+constexpr u32 QUERY_GROUP_BYTES = PANELS * PANEL_GROUP_BYTES;
+INLINE u32 query_offset(u32 row, u32 element) { return panel_offset_in(QUERY_GROUP_BYTES, row, element); }
 
 // One warp's attention for 16 queries, over tiles of KEYS cached positions. Scores are in bits.
 // A lane's `half` is 0 for its upper row and 1 for its lower one.
 template <class Unit, u32 KEYS> struct RunningSoftmax {
-  Fragment queries[PADDED_WIDTH / 16];
+  SharedRows queries;
+  u32 part;
   // The positions that each row sees, both included.
   u32 first[2], last[2];
-  float mixed[PANELS][8][4] = {};
+  float mixed[PART_PANELS][8][4] = {};
   float largest[2] = {-INFINITY, -INFINITY}, partial_total[2] = {};
 
   // Takes in the tile at shared address `tile`, which starts at `position`. A tile that a row
@@ -18,7 +29,7 @@ template <class Unit, u32 KEYS> struct RunningSoftmax {
     float scores[KEYS / 8][4] = {};
     Unit::begin();
     UNROLL for (u32 step = 0; step < PADDED_WIDTH / 16; step++)
-      Unit::multiply(scores, queries[step], tile + step / 4 * PANEL_GROUP_BYTES, KEY_GROUP_BYTES, step % 4 * 16);
+      Unit::multiply(scores, SharedRows{queries.panel + step / 4 * PANEL_GROUP_BYTES, queries.stride}, tile + step / 4 * PANEL_GROUP_BYTES, KEY_GROUP_BYTES, step % 4 * 16);
     Unit::finish(scores);
 
     if (position < max(first[0], first[1]) || position + KEYS - 1 > min(last[0], last[1])) mask(scores, position);
@@ -27,20 +38,21 @@ template <class Unit, u32 KEYS> struct RunningSoftmax {
 
     Unit::begin();
     UNROLL for (u32 step = 0; step < KEYS / 16; step++)
-      UNROLL for (u32 panel = 0; panel < PANELS; panel++)
-        Unit::multiply_transposed(mixed[panel], shares[step], tile + 2 * step * KEY_GROUP_BYTES + VALUES_OFFSET + panel * PANEL_GROUP_BYTES, KEY_GROUP_BYTES);
+      UNROLL for (u32 panel = 0; panel < PART_PANELS; panel++)
+        Unit::multiply_transposed(mixed[panel], shares[step], tile + 2 * step * KEY_GROUP_BYTES + VALUES_OFFSET + (part * PART_PANELS + panel) * PANEL_GROUP_BYTES, KEY_GROUP_BYTES);
     Unit::finish(mixed);
   }
 
   // Called by the whole warp.
   INLINE float total(u32 half) const { return warp_reduce<4>(partial_total[half], Sum{}); }
 
-  // Calls `use(element, x, y)` for this lane's pairs of neighbouring elements of a row.
+  // Calls `use(element, x, y)` for this lane's pairs of neighbouring elements of a row, counted
+  // from the start of the part.
   template <class Use> INLINE void for_each_pair(u32 half, Use use) const {
-    UNROLL for (u32 group = 0; group < 8 * PANELS; group++) {
+    UNROLL for (u32 group = 0; group < 8 * PART_PANELS; group++) {
       const float* pair = mixed[group / 8][group % 8] + 2 * half;
       const u32 element = 8 * group + lane_index() % 4 * 2;
-      if (element < HEAD_WIDTH) use(element, pair[0], pair[1]);
+      if (HEAD_WIDTH == PADDED_WIDTH || part * PART_WIDTH + element < HEAD_WIDTH) use(element, pair[0], pair[1]);
     }
   }
 
@@ -70,21 +82,21 @@ template <class Unit, u32 KEYS> struct RunningSoftmax {
   }
 };
 
-// Piece `index` of the `count` that belong to `owner`.
-struct Piece {
-  u32 owner, index, count;
-};
+// Turns sums of one head of one token into its output.
+struct Conclusion {
+  const Layer& layer;
+  const u32 token, head;
+  const float factor;
 
-// Numbers the pieces of `owners` in turn, where `count(owner)` says how many each has, and finds
-// the one at `index`. Past the end, the owner is NONE. Called by a whole warp.
-template <class Count> INLINE Piece find_piece(u32 index, u32 owners, Count count) {
-  for (u32 first = 0; first < owners; first += 32) {
-    const u32 own = first + lane_index() < owners ? count(first + lane_index()) : 0, end = warp_prefix_sum(own);
-    if (const u32 beyond = __ballot_sync(ALL_LANES, end > index)) {
-      const u32 lane = __ffs(beyond) - 1;
-      return {first + lane, index - __shfl_sync(ALL_LANES, end - own, lane), __shfl_sync(ALL_LANES, own, lane)};
+  INLINE Conclusion(const Layer& layer, u32 token, u32 head, float peak, float total)
+      : layer(layer), token(token), head(head), factor(__fdividef(1.f, total + (layer.sinks ? fast_exp2(layer.sinks[head] - peak) : 0.f))) {}
+
+  INLINE void write(const Sink& sink, u32 element, float x, float y) const {
+    x *= factor, y *= factor;
+    if constexpr (GATED) {
+      const float2 gates = __ldcg(reinterpret_cast<const float2*>(layer.input + u64(token) * layer.input_stride + (GATES_AT + head) * HEAD_WIDTH + element));
+      x = damped(x, gates.x), y = damped(y, gates.y);
     }
-    index -= __shfl_sync(ALL_LANES, end, 31);
+    sink.put_pair(token, head * HEAD_WIDTH + element, x, y);
   }
-  return {NONE};
-}
+};

@@ -7,7 +7,7 @@ extern "C" __global__ void attention_append(const __grid_constant__ Layer layer,
   const Place place = layer.places[token];
   await_input();
   if (place.idle()) return;
-  UNROLL for (u32 index = QUERY; index <= VALUE; index++) {
+  UNROLL for (u32 index = QUERY; index <= (HAS_CACHE ? VALUE : QUERY); index++) {
     const HeadKind kind = HeadKind(index);
     const HeadTransform transform(layer, kind, place.position);
     for (u32 head = warp_index(); head < (kind == QUERY ? HEADS : KV_HEADS); head += warps) {

@@ -6,11 +6,11 @@
 #include "attention.cuh"
 
 constexpr u32 TILE_BYTES = KEYS / 8 * KEY_GROUP_BYTES;
-constexpr u32 BLOCK_HEADS = SHARING < 16 ? SHARING : 16, HEAD_GROUPS = divide_up(SHARING, 16);
+constexpr u32 BLOCK_HEADS = SHARING < 16 ? SHARING : 16, KEY_HEAD_GROUPS = divide_up(SHARING, 16) * PARTS, HEAD_GROUPS = KV_HEADS * KEY_HEAD_GROUPS;
 
 // Attention over some of the positions, not yet divided by its total.
 struct Partial {
-  float mixed[BLOCK_HEADS][HEAD_WIDTH];
+  float mixed[BLOCK_HEADS][PART_WIDTH];
   float2 peak_and_total[BLOCK_HEADS];
 };
 
@@ -45,12 +45,15 @@ INLINE u32 visible_tiles(const Layer& layer, const Place& place) {
 
 // The block's work on one split.
 struct Split {
-  // The padding spreads the queries over the banks. The token's own key and value follow them.
-  using Heads = u16[BLOCK_HEADS + 2][PADDED_WIDTH + 8];
+  struct alignas(128) Heads {
+    u8 queries[divide_up(BLOCK_HEADS, 8) * QUERY_GROUP_BYTES];
+    u16 key_and_value[2][PADDED_WIDTH];
+  };
   const Layer& layer;
   const Piece piece;
+  const u32 head_group;
   const Place place = layer.places[piece.owner];
-  const u32 kv_head = blockIdx.x / HEAD_GROUPS, earlier_heads = blockIdx.x % HEAD_GROUPS * 16;
+  const u32 kv_head = head_group / KEY_HEAD_GROUPS, earlier_heads = head_group % KEY_HEAD_GROUPS / PARTS * 16, part = head_group % PARTS;
   const u32 first_head = kv_head * SHARING + earlier_heads, heads = min(BLOCK_HEADS, SHARING - earlier_heads);
   const u32 begin = boundary(piece.index), end = boundary(piece.index + 1);
   const u32 warp = warp_index();
@@ -71,8 +74,9 @@ struct Split {
       u8* group = layer.group(place, kv_head, place.position);
       await_input();
       transform.apply(piece.owner, place, kind == QUERY ? first_head + min(index, heads - 1) : kv_head, [&](u32 element, u16 half) {
-        staged[index][element] = half;
-        if (kind != QUERY && earlier_heads == 0) *reinterpret_cast<u16*>(group + cached_offset(kind, place.position, element)) = half;
+        if (kind == QUERY) *reinterpret_cast<u16*>(staged.queries + query_offset(index, element)) = half;
+        else staged.key_and_value[kind - KEY][element] = half;
+        if (kind != QUERY && head_group % KEY_HEAD_GROUPS == 0) *reinterpret_cast<u16*>(group + cached_offset(kind, place.position, element)) = half;
       });
     }
     await_input();
@@ -84,25 +88,23 @@ struct Split {
     for (u32 chunk = lane_index(); chunk < 2 * PADDED_WIDTH / 8; chunk += 32) {
       const u32 which = chunk / (PADDED_WIDTH / 8), element = chunk % (PADDED_WIDTH / 8) * 8;
       u8* to = tile + place.position % KEYS / 8 * KEY_GROUP_BYTES + cached_offset(HeadKind(KEY + which), place.position, element);
-      *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(&staged[BLOCK_HEADS + which][element]);
+      *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(&staged.key_and_value[which][element]);
     }
     __syncwarp();
   }
 
   // Leaves each warp's mixed values in its tile, and its peaks and totals in `statistics`.
   INLINE void attend(float2 (&statistics)[WARPS][BLOCK_HEADS], Barrier& filled, u32& parity, bool appends) const {
-    __shared__ __align__(16) Heads staged;
+    Heads& staged = *reinterpret_cast<Heads*>(arena + WARPS * TILE_BYTES);
     const u32 lane = lane_index();
     appends &= piece.index + 1 == piece.count;
     request(begin + warp, filled);
     transform_heads(staged, appends);
     if (begin + warp >= end) return;
 
-    RunningSoftmax<WarpUnit, KEYS> softmax;
+    RunningSoftmax<WarpUnit, KEYS> softmax{{shared_address(staged.queries), BLOCK_HEADS > 8 ? QUERY_GROUP_BYTES : 0}, part};
     softmax.first[0] = softmax.first[1] = layer.first_visible(place.position);
     softmax.last[0] = softmax.last[1] = place.position;
-    UNROLL for (u32 step = 0; step < PADDED_WIDTH / 16; step++)
-      load_matrices(softmax.queries[step], shared_address(&staged[min(lane % 16, BLOCK_HEADS - 1)][16 * step + lane / 16 * 8]));
 
     for (u32 index = begin + warp; index < end; index += WARPS) {
       filled.wait(parity);
@@ -123,20 +125,21 @@ struct Split {
   }
 
   static INLINE float2* warp_result(u32 warp, u32 head, u32 element) {
-    return reinterpret_cast<float2*>(arena + warp * TILE_BYTES + (head * HEAD_WIDTH + element) * sizeof(float));
+    return reinterpret_cast<float2*>(arena + warp * TILE_BYTES + (head * PART_WIDTH + element) * sizeof(float));
   }
 
   template <class Use> INLINE void for_each_pair(Use use) const {
-    for (u32 index = 2 * threadIdx.x; index < heads * HEAD_WIDTH; index += 2 * WARPS * 32) use(index / HEAD_WIDTH, index % HEAD_WIDTH);
+    for (u32 index = 2 * threadIdx.x; index < heads * PART_WIDTH; index += 2 * WARPS * 32)
+      if (part * PART_WIDTH + index % PART_WIDTH < HEAD_WIDTH) use(index / PART_WIDTH, index % PART_WIDTH);
   }
 
   INLINE void write(const Sink& sink, u32 head, u32 element, Merged all) const {
-    const float factor = __fdividef(1.f, all.peak_and_total.y);
-    sink.put_pair(piece.owner, (first_head + head) * HEAD_WIDTH + element, all.mixed.x * factor, all.mixed.y * factor);
+    const Conclusion conclusion(layer, piece.owner, first_head + head, all.peak_and_total.x, all.peak_and_total.y);
+    conclusion.write(sink, part * PART_WIDTH + element, all.mixed.x, all.mixed.y);
   }
 
   INLINE void conclude(const float2 (&statistics)[WARPS][BLOCK_HEADS], const Sink& sink, Partial* partials, u32* arrivals) const {
-    const u32 job = piece.owner * gridDim.x + blockIdx.x;
+    const u32 job = piece.owner * HEAD_GROUPS + head_group;
     partials += job * MAX_SPLITS;
     for_each_pair([&](u32 head, u32 element) {
       const Merged all = merge(min(WARPS, end - begin), [&](u32 from) { return Merged{*warp_result(from, head, element), statistics[from][head]}; });
@@ -144,7 +147,7 @@ struct Split {
       __stcg(reinterpret_cast<float2*>(&partials[piece.index].mixed[head][element]), all.mixed);
       if (element == 0) __stcg(&partials[piece.index].peak_and_total[head], all.peak_and_total);
     });
-    fence_before_bulk_copies();
+    publish_shared_writes();
     __syncthreads();
     if (piece.count == 1 || !__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals + job, piece.count))) return;
     for_each_pair([&](u32 head, u32 element) {
@@ -155,30 +158,30 @@ struct Split {
   }
 };
 
-// The grid is groups of heads by workers, which take the tokens' splits in turn. If `appends`, no
+// Blocks take the tokens' splits in turn, for each group of heads. If `appends`, no
 // two tokens share a sequence, and the kernel itself puts their keys and values in the cache.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
 attention_decode(const __grid_constant__ Layer layer, const Sink sink, Partial* partials, u32* arrivals, u32 appends) {
-  let_next_kernel_start();
+  if (X_ATRIGGER == 0) let_next_kernel_start();
+  if (X_ATRIGGER == 1) await_input(), let_next_kernel_start();
   __shared__ Barrier barriers[WARPS];
   __shared__ float2 statistics[WARPS][BLOCK_HEADS];
   Barrier& filled = barriers[warp_index()];
   if (lane_index() == 0) filled.start(BULK_ARRIVALS);
-  fence_before_bulk_copies();
+  publish_shared_writes();
   __syncwarp();
   if (!appends) await_input();
 
   u32 parity = 0;
-  for (u32 index = blockIdx.y;; index += gridDim.y) {
-    const Piece piece = find_piece(index, sink.tokens, [&](u32 token) {
+  for (u32 index = blockIdx.x;; index += gridDim.x) {
+    const Piece piece = find_piece(index / HEAD_GROUPS, sink.tokens, [&](u32 token) {
       return min(divide_up(visible_tiles(layer, layer.places[token]), SPLIT_TILES), MAX_SPLITS);
     });
     if (piece.owner == NONE) break;
-    const Split split{layer, piece};
+    const Split split{layer, piece, index % HEAD_GROUPS};
     split.attend(statistics, filled, parity, appends);
     __syncthreads();
     split.conclude(statistics, sink, partials, arrivals);
   }
-  // Workers with nothing to do leave at once, which makes room for the next kernel.
-  if (blockIdx.y == 0) await_input();
+  hold_place();
 }

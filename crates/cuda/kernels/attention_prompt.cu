@@ -1,57 +1,57 @@
-// Attention for prompt tokens, whose heads are already appended. Shape: WARPS.
+// Attention for prompt tokens, whose heads are already appended. Shape: WARPS, KEYS (a tile).
 //
 // A block takes 16 queries a warp from one row, counting through the heads that share a key head
-// and then through the tokens. It reads the cache a page at a time, and so at absolute positions.
+// and then through the tokens. It reads the cache in tiles that lie at absolute positions.
 #include "attention.cuh"
 
-constexpr u32 BLOCK_QUERIES = 16 * WARPS, PAGE_BYTES = PAGE_TOKENS / 8 * KEY_GROUP_BYTES;
+constexpr u32 BLOCK_QUERIES = 16 * WARPS, TILE_BYTES = KEYS / 8 * KEY_GROUP_BYTES;
 
-// The grid is key heads by blocks of queries. The rows' places count from `first_place`.
+// The grid is parts of key heads by blocks of queries.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
-attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const u32* queries, const Row* rows, u32 row_count, u32 first_place, u32 stages) {
+attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const PromptRows rows, const u16* queries, u32 stages) {
   let_next_kernel_start();
-  const u32 kv_head = blockIdx.x, lane = lane_index();
-  const Piece piece = find_piece(blockIdx.y, row_count, [&](u32 index) {
-    const Row row = rows[index];
-    const bool runs = row.first_place >= first_place && !layer.places[row.first_place - first_place].idle();
-    return runs ? divide_up(row.places * SHARING, BLOCK_QUERIES) : 0;
-  });
+  const u32 kv_head = blockIdx.x / PARTS, part = blockIdx.x % PARTS, lane = lane_index();
+  const Piece piece = find_piece(blockIdx.y, rows.count, [&](u32 row) { return divide_up(rows.tokens(row) * SHARING, BLOCK_QUERIES); });
   if (piece.owner == NONE) return await_input();
 
-  const Row row = rows[piece.owner];
-  const u32 first_token = row.first_place - first_place;
+  const u32 first_token = rows.first_token(piece.owner);
   const Place place = layer.places[first_token];
   // The latest queries have the most keys, so they start first.
-  const u32 begin = (piece.count - 1 - piece.index) * BLOCK_QUERIES, end = min(begin + BLOCK_QUERIES, row.places * SHARING);
-  const u32 first_page = layer.first_visible(place.position + begin / SHARING) / PAGE_TOKENS;
-  const u32 pages = (place.position + (end - 1) / SHARING) / PAGE_TOKENS + 1 - first_page;
-  auto cache = block_ring(arena, stages, PAGE_BYTES, pages, [&](u32 page, u8* to, Barrier& done) {
-    copy_in_bulk(to, layer.group(place, kv_head, (first_page + page) * PAGE_TOKENS), PAGE_BYTES, done, Retention::choose(true));
+  const u32 begin = (piece.count - 1 - piece.index) * BLOCK_QUERIES, end = min(begin + BLOCK_QUERIES, rows.tokens(piece.owner) * SHARING);
+  const u32 first_tile = layer.first_visible(place.position + begin / SHARING) / KEYS;
+  const u32 tiles = (place.position + (end - 1) / SHARING) / KEYS + 1 - first_tile;
+  auto cache = block_ring(arena, stages, TILE_BYTES, tiles, [&](u32 tile, u8* to, Barrier& done) {
+    copy_in_bulk(to, layer.group(place, kv_head, (first_tile + tile) * KEYS), TILE_BYTES, done, Retention::choose(true));
   });
   await_input();
   cache.prime();
 
+  u8* staged = arena + stages * TILE_BYTES;
+  for (u32 chunk = threadIdx.x; chunk < BLOCK_QUERIES * PADDED_WIDTH / 8; chunk += WARPS * 32) {
+    const u32 own = chunk / (PADDED_WIDTH / 8), element = chunk % (PADDED_WIDTH / 8) * 8, index = min(begin + own, end - 1);
+    const u64 head = u64(first_token + index / SHARING) * HEADS + kv_head * SHARING + index % SHARING;
+    copy_16_bytes(staged + query_offset(own, element), queries + head * PADDED_WIDTH + element);
+  }
+  await_own_copies();
+  publish_shared_writes();
+  __syncthreads();
+
   auto query_index = [&](u32 half) { return begin + threadIdx.x / 32 * 16 + 8 * half + lane / 4; };
-  RunningSoftmax<GroupUnit, PAGE_TOKENS> softmax;
+  const u32 unit_first_query = warp_index() / GroupUnit::SIZE * GroupUnit::SIZE * 16;
+  RunningSoftmax<GroupUnit, KEYS> softmax{{shared_address(staged + query_offset(unit_first_query, 0)), QUERY_GROUP_BYTES}, part};
   UNROLL for (u32 half = 0; half < 2; half++) {
-    const u32 index = min(query_index(half), end - 1);
-    softmax.last[half] = place.position + index / SHARING;
+    softmax.last[half] = place.position + min(query_index(half), end - 1) / SHARING;
     softmax.first[half] = layer.first_visible(softmax.last[half]);
-    const u32* query = queries + (u64(first_token + index / SHARING) * HEADS + kv_head * SHARING + index % SHARING) * (PADDED_WIDTH / 2);
-    UNROLL for (u32 eighth = 0; eighth < PADDED_WIDTH / 8; eighth++)
-      softmax.queries[eighth / 2][eighth % 2 * 2 + half] = __ldcg(query + 4 * eighth + lane % 4);
   }
 
-  for (u32 page = first_page; page < first_page + pages; page++) {
-    softmax.absorb(cache.acquire(), page * PAGE_TOKENS);
+  for (u32 tile = first_tile; tile < first_tile + tiles; tile++) {
+    softmax.absorb(cache.acquire(), tile * KEYS);
     cache.release();
   }
 
   UNROLL for (u32 half = 0; half < 2; half++) {
     const u32 index = query_index(half), head = kv_head * SHARING + index % SHARING;
-    const float factor = __frcp_rn(softmax.total(half));
-    if (index < end) softmax.for_each_pair(half, [&](u32 element, float x, float y) {
-      sink.put_pair(first_token + index / SHARING, head * HEAD_WIDTH + element, x * factor, y * factor);
-    });
+    const Conclusion conclusion(layer, first_token + index / SHARING, head, softmax.largest[half], softmax.total(half));
+    if (index < end) softmax.for_each_pair(half, [&](u32 element, float x, float y) { conclusion.write(sink, part * PART_WIDTH + element, x, y); });
   }
 }

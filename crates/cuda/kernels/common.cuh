@@ -12,6 +12,7 @@ using u64 = unsigned long long;
 constexpr u32 ALL_LANES = ~0u, NONE = ~0u;
 #define INFINITY __int_as_float(0x7f800000)
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define INLINE __forceinline__
 
 // The block's dynamic shared memory, aligned for swizzled panels.
@@ -24,8 +25,8 @@ INLINE u32 lane_index() { return threadIdx.x % 32; }
 INLINE u32 warp_index() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// A load of N words in one instruction.
-template <int N> struct alignas(4 * N) Words {
+// A load of N words in as few instructions as may be.
+template <int N> struct alignas(N < 4 ? 4 * N : 16) Words {
   u32 word[N];
   static INLINE Words at(const u8* base, u32 index) { return reinterpret_cast<const Words*>(base)[index]; }
 };
@@ -44,13 +45,23 @@ struct Max {
 };
 
 // The sum of this lane's value and those of the lanes before it.
-INLINE u32 warp_prefix_sum(u32 value) {
+template <class T> INLINE T warp_prefix_sum(T value) {
   UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
-    const u32 earlier = __shfl_up_sync(ALL_LANES, value, distance);
+    const T earlier = __shfl_up_sync(ALL_LANES, value, distance);
     if (lane_index() >= distance) value += earlier;
   }
   return value;
 }
+
+// Integers that sort as the floats do.
+INLINE u32 to_key(float x) {
+  const u32 bits = __float_as_uint(x + 0.f);
+  return bits ^ (bits >> 31 ? ~0u : 1u << 31);
+}
+INLINE float from_key(u32 key) { return __uint_as_float(key ^ (key >> 31 ? 1u << 31 : ~0u)); }
+
+// What an RMS norm multiplies by. Adding `squares - squares` keeps an overflow from passing as zeros.
+INLINE float norm_factor(float squares, u32 width, float epsilon) { return rsqrtf(__fdividef(squares, width) + epsilon) + (squares - squares); }
 
 INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -70,6 +81,10 @@ INLINE void await_input() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// For a block without work. Were its processor left empty, two blocks of the next kernel would
+// start there, and take twice as long as the rest.
+INLINE void hold_place() { await_input(); }
 
 // Counts one of `expected` arrivals, after the caller's earlier writes. It is true for the last,
 // which then sees everyone's, and leaves the counter at zero for the next kernel.

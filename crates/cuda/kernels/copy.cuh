@@ -30,6 +30,8 @@ INLINE void copy_16_bytes(void* to, const void* from) {
 }
 INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // How long the L2 cache should keep what a copy reads.
 struct Retention {
   u64 policy;
@@ -57,8 +59,8 @@ INLINE void copy_in_bulk(u8* to, const u8* from, u32 bytes, Barrier& done, Reten
       ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(retention.policy) : "memory");
 }
 
-// Orders this thread's writes to shared memory before later bulk copies.
-INLINE void fence_before_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Orders this thread's writes to shared memory before later bulk copies and group products.
+INLINE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 #else
 
@@ -69,7 +71,7 @@ INLINE void copy_in_bulk(u8* to, const u8* from, u32 bytes, Barrier& done, Reten
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
 }
 
-INLINE void fence_before_bulk_copies() {}
+INLINE void publish_shared_writes() {}
 
 #endif
 
@@ -94,7 +96,7 @@ template <class Fetch> struct BlockRing {
       if (threadIdx.x < MAX_STAGES) {
         filled[threadIdx.x].start(BULK_ARRIVALS);
         drained[threadIdx.x].start(blockDim.x / 32);
-        fence_before_bulk_copies();
+        publish_shared_writes();
       }
       __syncthreads();
     }

@@ -1,14 +1,15 @@
 // Reads each token's row out of the tiles of a table, one block a token. Shape: CODEC.
 #include "codec.cuh"
+#include "sink.cuh"
 #include "step.cuh"
-#include "value.cuh"
 
 using Codec = CODEC;
 
-extern "C" __global__ void embed(const Sink sink, const Place* places, const u8* table, const float* factors, const float* stand_ins, u32 width) {
+// `stand_ins` is null for a table that they do not replace.
+extern "C" __global__ void embed(const Sink sink, const Place* places, const u8* table, const float* factors, const float* stand_ins, u32 width, float scale) {
   let_next_kernel_start();
   const Place place = places[blockIdx.x];
-  if (place.stand_in != NONE) {
+  if (stand_ins && place.stand_in != NONE) {
     for (u32 column = threadIdx.x; column < width; column += blockDim.x)
       sink.put(blockIdx.x, column, stand_ins[u64(place.stand_in) * width + column]);
     return;
@@ -16,17 +17,15 @@ extern "C" __global__ void embed(const Sink sink, const Place* places, const u8*
   if (lane_index() / 4 != place.token % 8) return;
   const bool lower = place.token % TILE_ROWS >= 8;
   const u32 spans = divide_up(width, SPAN_COLUMNS);
-  const u8* tile = table + u64(place.token / TILE_ROWS) * bytes_before<Codec>(spans);
-  const float factor = factors[place.token];
-  for (u32 span = threadIdx.x / 32; span < spans; span += blockDim.x / 32) {
-    const u8* stage = tile + span / Codec::STAGE_SPANS * STAGE_BYTES<Codec>;
-    Fragment fragments[4];
-    Codec(stage).decode(stage + Codec::HEADER_BYTES + span % Codec::STAGE_SPANS * Codec::SPAN_BYTES, fragments);
-    UNROLL for (u32 eighth = 0; eighth < 8; eighth++) {
-      const u32* rows = fragments[eighth / 2] + eighth % 2 * 2;
-      const u32 pair = lower ? rows[1] : rows[0], column = span * SPAN_COLUMNS + 8 * eighth + lane_index() % 4 * 2;
-      if (column < width) sink.put(blockIdx.x, column, to_float(pair) * factor);
-      if (column + 1 < width) sink.put(blockIdx.x, column + 1, to_float(pair >> 16) * factor);
-    }
-  }
+  const u8* tile = table + u64(place.token / TILE_ROWS) * bytes_of<Codec>(spans);
+  const float factor = factors[place.token] * scale;
+  for (u32 first = threadIdx.x / 32 * Codec::STAGE_SPANS; first < spans; first += blockDim.x / 32 * Codec::STAGE_SPANS)
+    for_each_span_of_stage<Codec>(tile + bytes_of<Codec>(first), first, spans, [&](u32 span, const Fragment (&fragments)[4]) {
+      UNROLL for (u32 eighth = 0; eighth < 8; eighth++) {
+        const u32* rows = fragments[eighth / 2] + eighth % 2 * 2;
+        const u32 pair = lower ? rows[1] : rows[0], column = span * SPAN_COLUMNS + 8 * eighth + lane_index() % 4 * 2;
+        if (column < width) sink.put(blockIdx.x, column, to_float(pair) * factor);
+        if (column + 1 < width) sink.put(blockIdx.x, column + 1, to_float(pair >> 16) * factor);
+      }
+    });
 }

@@ -1,4 +1,5 @@
-// Attention's heads on their way into the cache. Shape: HEADS, KV_HEADS, HEAD_WIDTH, ROTARY_PAIRS.
+// Attention's heads on their way into the cache. Shape: HEADS, KV_HEADS, HEAD_WIDTH, ROTARY_PAIRS,
+// WINDOWED, HAS_CACHE, GATED, and the heads of the input before KEYS_AT, VALUES_AT and GATES_AT.
 //
 // The cache holds, for each page and key head, groups of eight positions. A group is the panels
 // of its keys and then those of its values, so any run of groups is one copy, ready to multiply.
@@ -17,16 +18,17 @@ struct Layer {
   const u32* page_lists;
   Slot* slots;
   const float* frequencies;
-  const float* norms[2];  // For queries and keys, or null.
-  float epsilons[2];
+  const float* sinks;     // In bits, or null.
+  const float* norms[3];  // For each kind of head, or null.
+  float epsilons[3];
   float magnitude, query_scale;
-  u32 input_stride, window;
+  u32 input_stride, window, unused;
 
   INLINE u32 first_visible(u32 position) const { return position - min(position, window - 1); }
 
   // The group that holds `position`.
   INLINE u8* group(const Place& place, u32 kv_head, u32 position) const {
-    const u64 page = page_lists[place.pages + position / PAGE_TOKENS];
+    const u64 page = page_lists[place.pages[WINDOWED] + position / PAGE_TOKENS];
     return cache + ((page * KV_HEADS + kv_head) * (PAGE_TOKENS / 8) + position % PAGE_TOKENS / 8) * KEY_GROUP_BYTES;
   }
 };
@@ -35,7 +37,7 @@ enum HeadKind : u32 { QUERY, KEY, VALUE };
 
 // Where an element of a key or a value lies within its group.
 INLINE u32 cached_offset(HeadKind kind, u32 position, u32 element) {
-  return (kind == VALUE ? VALUES_OFFSET : 0) + element / PANEL_COLUMNS * PANEL_GROUP_BYTES + swizzled(position, element);
+  return (kind == VALUE ? VALUES_OFFSET : 0) + panel_offset_in(0, position, element);
 }
 
 // One warp's work of norming and rotating heads of one kind at one position.
@@ -49,7 +51,7 @@ struct HeadTransform {
 
   // It reads only constants, so it can be made before the input is ready.
   INLINE HeadTransform(const Layer& layer, HeadKind kind, u32 position)
-      : layer(layer), kind(kind), norm(kind == VALUE ? nullptr : layer.norms[kind]) {
+      : layer(layer), kind(kind), norm(layer.norms[kind]) {
     const float scale = kind == QUERY ? layer.query_scale : 1.f;
     UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
       const u32 i = element(turn);
@@ -67,7 +69,7 @@ struct HeadTransform {
 
   // Calls `store(element, half)` for each element of a token's head, padding included.
   template <class Store> INLINE void apply(u32 token, const Place& place, u32 head, Store store) const {
-    const u32 heads_before = head + (kind == QUERY ? 0 : kind == KEY ? HEADS : HEADS + KV_HEADS);
+    const u32 heads_before = head + (kind == QUERY ? 0 : kind == KEY ? KEYS_AT : VALUES_AT);
     const float* input = layer.input + u64(token) * layer.input_stride + heads_before * HEAD_WIDTH;
     float mixed[TURNS], squares = 0.f;
     UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
@@ -76,7 +78,7 @@ struct HeadTransform {
       mixed[turn] = fmaf(x, own[turn], y * other[turn]);
       squares = fmaf(x, x, squares);
     }
-    const float factor = norm ? rsqrtf(warp_reduce(squares, Sum{}) * (1.f / HEAD_WIDTH) + layer.epsilons[kind]) : 1.f;
+    const float factor = norm ? norm_factor(warp_reduce(squares, Sum{}), HEAD_WIDTH, layer.epsilons[kind]) : 1.f;
     UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
       // The cache must stay finite: a later owner of the page multiplies what it masks by zero.
       const float x = mixed[turn] * factor;

@@ -1,4 +1,4 @@
-// What both projection kernels share. Shape: CODECS (one for each segment), GATE.
+// What every kernel that multiplies by weights shares. Shape: CODECS (one a segment), FINISH.
 //
 // A warp's job is one slice of the columns of one tile of 16 rows. It multiplies the slice's spans
 // in order, and the slices' sums are added in order. The kernels differ only in which jobs share
@@ -7,7 +7,7 @@
 #include "activation.cuh"
 #include "codec.cuh"
 #include "copy.cuh"
-#include "value.cuh"
+#include "sink.cuh"
 
 template <class... Codecs> struct CodecList {
   static constexpr u32 COUNT = sizeof...(Codecs);
@@ -21,13 +21,14 @@ template <class... Codecs> struct CodecList {
   // Calls `use.operator()<Codec>()` with the codec at `index`.
   template <class Use> static INLINE void with(u32 index, Use use) {
     u32 i = 0;
-    ((COUNT == 1 || index == i++ ? (use.template operator()<Codecs>(), true) : false) || ...);
+    ((++i == COUNT || index == i - 1 ? (use.template operator()<Codecs>(), true) : false) || ...);
   }
 };
 using Codecs = CodecList<CODECS>;
+using Finish = decltype(FINISH);
 constexpr u32 RING_STAGE_BYTES = Codecs::largest_stage();
 
-// Consecutive outputs whose weights have one encoding.
+// Consecutive outputs whose weights have one encoding. With experts, each has as many tiles again.
 struct Segment {
   const u8* weights;
   const float* factors;  // For each row of each tile.
@@ -35,7 +36,7 @@ struct Segment {
   u32 first_output, outputs;
 
   // A gated tile has eight outputs: their gate rows above their up rows.
-  static constexpr u32 TILE_OUTPUTS = GATE::GATED ? 8 : 16;
+  static constexpr u32 TILE_OUTPUTS = Finish::GATED ? 8 : 16;
   INLINE u32 tiles() const { return divide_up(outputs, TILE_OUTPUTS); }
 };
 
@@ -57,13 +58,22 @@ struct Projection {
 
 // The spans of one slice. Slices start at multiples of `grain` spans.
 struct Slice {
-  u32 first, spans;
+  u32 first, spans, all_spans;
 
-  INLINE Slice(u32 index, u32 slices, u32 all_spans, u32 grain) {
+  INLINE Slice(u32 all_spans, u32 index = 0, u32 slices = 1, u32 grain = 1) : all_spans(all_spans) {
     const u32 grains = divide_up(all_spans, grain);
     first = index * grains / slices * grain;
     spans = min((index + 1) * grains / slices * grain, all_spans) - first;
   }
+};
+
+struct Job {
+  const Projection& projection;
+  u32 which, expert, tile;
+  Slice slice;
+
+  INLINE const Segment& segment() const { return projection.segments[which]; }
+  INLINE u32 stored_tile() const { return expert * segment().tiles() + tile; }
 };
 
 // One warp's weights on their way through its own ring in shared memory.
@@ -80,38 +90,41 @@ template <u32 WARPS> struct WeightStream {
     ring = rings + warp * stages * RING_STAGE_BYTES;
     filled = barriers[warp];
     if (lane_index() < stages) filled[lane_index()].start(BULK_ARRIVALS);
-    fence_before_bulk_copies();
+    publish_shared_writes();
     __syncwarp();
   }
 
-  template <class Codec> INLINE void prime(const Segment& segment, u32 tile, u32 all_spans, Slice slice) {
-    next = segment.weights + u64(tile) * bytes_before<Codec>(all_spans) + bytes_before<Codec>(slice.first);
-    bytes_left = bytes_before<Codec>(slice.spans);
-    for (u32 stage = 0; stage < stages; stage++) request<Codec>(stage);
+  // Fills the ring. While the kernel before this one still runs, do so `gently`, a stage at a
+  // time: a deep queue of loads would hold up that kernel's input and output.
+  INLINE void prime(const Job& job, bool gently) {
+    Codecs::with(job.which, [&]<class Codec>() {
+      next = job.segment().weights + u64(job.stored_tile()) * bytes_of<Codec>(job.slice.all_spans) + bytes_of<Codec>(job.slice.first);
+      bytes_left = bytes_of<Codec>(job.slice.spans);
+      for (u32 stage = 0; stage < stages && bytes_left > 0; stage++) {
+        if (X_PACE && gently && stage >= X_PACE) filled[stage - X_PACE].wait(0);
+        request<Codec>(stage);
+      }
+    });
   }
 
   // Calls `use(span, fragments)` for each span, counted from the start of the slice.
-  template <class Codec, class Use> INLINE void for_each_span(u32 spans, Use use) {
-    Cursor cursor;
-    for (u32 first = 0; first < spans; first += Codec::STAGE_SPANS, cursor.advance(stages)) {
-      const u8* stage = ring + cursor.stage * RING_STAGE_BYTES;
-      filled[cursor.stage].wait(cursor.parity);
-      const Codec codec(stage);
-      UNROLL for (u32 i = 0; i < Codec::STAGE_SPANS; i++) {
-        if (i > 0 && Codec::HEADER_BYTES == 0 && first + i >= spans) break;
-        Fragment fragments[4];
-        codec.decode(stage + Codec::HEADER_BYTES + i * Codec::SPAN_BYTES, fragments);
-        use(first + i, fragments);
+  template <class Use> INLINE void for_each_span(const Job& job, Use use) {
+    Codecs::with(job.which, [&]<class Codec>() {
+      Cursor cursor;
+      NO_UNROLL for (u32 first = 0; first < job.slice.spans; first += Codec::STAGE_SPANS, cursor.advance(stages)) {
+        if (X_TRIGGER >= 2 && bytes_left <= (X_TRIGGER - 2) * STAGE_BYTES<Codec>) let_next_kernel_start();
+        filled[cursor.stage].wait(cursor.parity);
+        for_each_span_of_stage<Codec>(ring + cursor.stage * RING_STAGE_BYTES, first, job.slice.spans, use);
+        __syncwarp();
+        if (bytes_left > 0) request<Codec>(cursor.stage);
       }
-      __syncwarp();
-      request<Codec>(cursor.stage);
-    }
+    });
   }
 
  private:
   template <class Codec> INLINE void request(u32 stage) {
     const u32 bytes = min(bytes_left, STAGE_BYTES<Codec>);
-    if (bytes > 0) copy_in_bulk(ring + stage * RING_STAGE_BYTES, next, bytes, filled[stage], retention);
+    copy_in_bulk(ring + stage * RING_STAGE_BYTES, next, bytes, filled[stage], retention);
     next += bytes;
     bytes_left -= bytes;
   }
@@ -123,29 +136,30 @@ struct Epilogue {
   u32 output, end;
 
   // It reads only constants, so it can be made before the input is ready.
-  INLINE Epilogue(const Segment& segment, u32 tile) {
+  INLINE explicit Epilogue(const Job& job) {
+    const Segment& segment = job.segment();
     const u32 row = lane_index() / 4;
     UNROLL for (u32 half = 0; half < 2; half++) {
-      const u32 index = tile * TILE_ROWS + 8 * half + row;
+      const u32 index = job.stored_tile() * TILE_ROWS + 8 * half + row;
       factor[half] = __ldcg(segment.factors + index);
       bias[half] = segment.biases ? __ldcg(segment.biases + index) : 0.f;
     }
-    output = segment.first_output + tile * Segment::TILE_OUTPUTS + row;
+    output = segment.first_output + job.tile * Segment::TILE_OUTPUTS + row;
     end = segment.first_output + segment.outputs;
   }
 
   // The sums are for the eight tokens from `first_token` on.
-  template <class Gate = GATE> INLINE void write(const Sink& sink, u32 first_token, const float (&sums)[4]) const {
+  template <class To, class With = Finish> INLINE void write(const To& sink, u32 first_token, const float (&sums)[4], With finish = FINISH) const {
     UNROLL for (u32 i = 0; i < 2; i++) {
       const u32 token = first_token + lane_index() % 4 * 2 + i;
       const float upper = fmaf(sums[i], factor[0] * (1.f / OPERAND_SCALE), bias[0]);
       const float lower = fmaf(sums[2 + i], factor[1] * (1.f / OPERAND_SCALE), bias[1]);
       if (token >= sink.tokens || output >= end) continue;
-      if constexpr (Gate::GATED) {
-        sink.put(token, output, Gate::apply(upper, lower));
+      if constexpr (With::GATED) {
+        sink.put(token, output, finish(upper, lower));
       } else {
-        sink.put(token, output, upper);
-        if (output + 8 < end) sink.put(token, output + 8, lower);
+        sink.put(token, output, finish(upper));
+        if (output + 8 < end) sink.put(token, output + 8, finish(lower));
       }
     }
   }

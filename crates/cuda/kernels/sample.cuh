@@ -56,13 +56,6 @@ struct Noise {
   }
 };
 
-// Integers that sort as the floats do.
-INLINE u32 to_key(float x) {
-  const u32 bits = __float_as_uint(x + 0.f);
-  return bits ^ (bits >> 31 ? ~0u : 1u << 31);
-}
-INLINE float from_key(u32 key) { return __uint_as_float(key ^ (key >> 31 ? 1u << 31 : ~0u)); }
-
 // A token with a number. Ranks sort by the number, and put the lower id higher among equals.
 INLINE u64 rank(float x, u32 token) { return u64(to_key(x)) << 32 | ~token; }
 INLINE u32 ranked_token(u64 rank) { return ~u32(rank); }

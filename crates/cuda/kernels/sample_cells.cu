@@ -11,23 +11,23 @@ struct History {
 
   INLINE u32 operator()(u32 token) const {
     u32 count = counts[token];
-    for (u32 i = 0; i < drafts; i++) count += (last - i)->token == token;
+    NO_UNROLL for (u32 i = 0; i < drafts; i++) count += (last - i)->token == token;
     return count;
   }
 };
 
 INLINE float penalized(float logit, u32 seen, const Slot& slot) {
   if (seen == 0) return logit;
-  logit = logit > 0.f ? logit / slot.repetition_penalty : logit * slot.repetition_penalty;
+  logit = logit > 0.f ? __fdividef(logit, slot.repetition_penalty) : logit * slot.repetition_penalty;
   const u32 count = seen & ~IN_PROMPT;
   return count > 0 ? logit - (count * slot.frequency_penalty + slot.presence_penalty) : logit;
 }
 
 // Spreads the slot's biases and bans over the block's tokens. Called by the whole block.
 INLINE void spread_adjustments(float (&biases)[BLOCK_TOKENS], const Slot& slot, History history) {
-  for (u32 i = threadIdx.x; i < BLOCK_TOKENS; i += blockDim.x) biases[i] = 0.f;
+  NO_UNROLL for (u32 i = threadIdx.x; i < BLOCK_TOKENS; i += blockDim.x) biases[i] = 0.f;
   __syncthreads();
-  for (u32 i = threadIdx.x; i < slot.adjustment_count; i += blockDim.x) {
+  NO_UNROLL for (u32 i = threadIdx.x; i < slot.adjustment_count; i += blockDim.x) {
     const Adjustment adjustment = slot.adjustments[i];
     if (adjustment.token / BLOCK_TOKENS != blockIdx.x) continue;
     // A token has at most one finite bias, so the order of these does not matter.

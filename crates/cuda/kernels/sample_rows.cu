@@ -12,7 +12,7 @@ struct Distribution {
         slot(slot) {}
 
   template <class T, class Combine, class Map> INLINE T over_cells(T start, Combine combine, Map map) const {
-    for (u32 cell = threadIdx.x; cell < logits.cell_count(); cell += THREADS) start = combine(start, map(logits.cells[cell]));
+    NO_UNROLL for (u32 cell = threadIdx.x; cell < logits.cell_count(); cell += THREADS) start = combine(start, map(logits.cells[cell]));
     return block_reduce(start, combine);
   }
 
@@ -68,7 +68,7 @@ struct Distribution {
     if (count == 0) return;
     const float floor = logits.floor_of_largest(count);
     u64 previous = ~0ull;
-    for (u32 i = 0; i < count; i++) {
+    NO_UNROLL for (u32 i = 0; i < count; i++) {
       u64 best = 0;
       logits.for_each_from(floor, [&](u32 token, float logit) {
         if (rank(logit, token) < previous) best = max(best, rank(logit, token));

@@ -7,8 +7,9 @@ enum Fault : u32 { NO_FAULT, NOT_FINITE, BAD_INDEX, NOTHING_ALLOWED };
 struct alignas(16) Place {
   u32 token;
   int position;
-  u32 pages, slot, output, stand_in, fed;
+  u32 pages[2], slot, output, stand_in, fed;
   int last_start;
+  u32 leads, unused[2];
 
   INLINE bool idle() const { return position < 0; }
 };

@@ -18,6 +18,11 @@ INLINE u32 swizzled(u32 row, u32 column) {
   return row % 8 * PANEL_ROW_BYTES + ((column % PANEL_COLUMNS * 2) ^ (row % 8 * 16));
 }
 
+// The same within several panels side by side, whose groups of rows are `stride` bytes apart.
+INLINE u32 panel_offset_in(u32 stride, u32 row, u32 column) {
+  return row / 8 * stride + column / PANEL_COLUMNS * PANEL_GROUP_BYTES + swizzled(row, column);
+}
+
 // Four 8 x 8 matrices, each from the row addresses that 8 lanes give.
 template <bool TRANSPOSED = false> INLINE void load_matrices(Fragment& m, u32 address) {
 #define LDMATRIX(how) asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
@@ -32,10 +37,17 @@ INLINE void mma(float (&sums)[4], const Fragment& a, u32 b0, u32 b1) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// A unit's rows, 16 for each of its warps, while they are still in a panel.
+struct SharedRows {
+  u32 panel, stride;
+};
+
 // One warp on its own. Products go between `begin` and `finish`.
 struct WarpUnit {
+  static constexpr u32 SIZE = 1;
+
   static INLINE void begin() {}
-  template <class Sums> static INLINE void finish(Sums&) {}
+  template <class... Sums> static INLINE void finish(Sums&...) {}
 
   // Adds the products of `a` with the 16 columns from `column` on, for each of the panel's rows.
   template <int GROUPS>
@@ -47,6 +59,14 @@ struct WarpUnit {
       mma(sums[group], a, b[0], b[1]);
       if constexpr (GROUPS > 1) mma(sums[group + 1], a, b[2], b[3]);
     }
+  }
+
+  template <int GROUPS>
+  static INLINE void multiply(float (&sums)[GROUPS][4], SharedRows rows, u32 panel, u32 stride, u32 column) {
+    const u32 lane = lane_index();
+    Fragment a;
+    load_matrices(a, rows.panel + lane / 8 % 2 * rows.stride + swizzled(lane, column + lane / 16 * 8));
+    multiply(sums, a, panel, stride, column);
   }
 
   // Adds the products of `a` with the panel's first 16 rows, for each of its columns.
@@ -81,23 +101,37 @@ struct WarpUnit {
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 16)
-#define WGMMA(N, operands)                                                                            \
+#define WGMMA(N, operands, ...)                                                                       \
   if constexpr (GROUPS == N / 8)                                                                      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES_##N "}, " operands ";" \
-                 : SUMS_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(1), "n"(int(TRANSPOSED)));
+                 : SUMS_##N(0) : __VA_ARGS__);
+#define FROM_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSED))
 
 // Four neighbouring warps that share each read of a panel. The bits are those of `WarpUnit`.
 struct GroupUnit {
+  static constexpr u32 SIZE = 4;
+
   static INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-  template <class Sums> static INLINE void finish(Sums& sums) {
+  template <class... Sums> static INLINE void finish(Sums&... sums) {
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin(sums);
+    (pin(sums), ...);
   }
 
   template <int GROUPS>
   static INLINE void multiply(float (&sums)[GROUPS][4], const Fragment& a, u32 panel, u32 stride, u32 column) {
     issue<false>(sums, a, describe(panel, stride) + column / 8);
+  }
+
+  // Rows that outlive a product must come this way, because ptxas 13.0
+  // reuses the registers of a fragment that was loaded outside the loop that multiplies it.
+  template <int GROUPS>
+  static INLINE void multiply(float (&sums)[GROUPS][4], SharedRows rows, u32 panel, u32 stride, u32 column) {
+    const u64 a = describe(rows.panel, rows.stride) + column / 8, b = describe(panel, stride) + column / 8;
+    static_assert(GROUPS == 2 || GROUPS == 4 || GROUPS == 8);
+    WGMMA(16, "%8, %9, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+    WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+    WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b))
   }
 
   static INLINE void multiply_transposed(float (&sums)[8][4], const Fragment& a, u32 panel, u32 stride) {
@@ -118,12 +152,12 @@ struct GroupUnit {
 
   template <bool TRANSPOSED, int GROUPS>
   static INLINE void issue(float (&sums)[GROUPS][4], const Fragment& a, u64 descriptor) {
-    WGMMA(8, "{%4,%5,%6,%7}, %8, %9, 1, 1, %10")
-    WGMMA(16, "{%8,%9,%10,%11}, %12, %13, 1, 1, %14")
-    WGMMA(32, "{%16,%17,%18,%19}, %20, %21, 1, 1, %22")
-    WGMMA(64, "{%32,%33,%34,%35}, %36, %37, 1, 1, %38")
-    WGMMA(128, "{%64,%65,%66,%67}, %68, %69, 1, 1, %70")
-    WGMMA(256, "{%128,%129,%130,%131}, %132, %133, 1, 1, %134")
+    WGMMA(8, "{%4,%5,%6,%7}, %8, 1, 1, 1, %9", FROM_REGISTERS)
+    WGMMA(16, "{%8,%9,%10,%11}, %12, 1, 1, 1, %13", FROM_REGISTERS)
+    WGMMA(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21", FROM_REGISTERS)
+    WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", FROM_REGISTERS)
+    WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", FROM_REGISTERS)
+    WGMMA(256, "{%128,%129,%130,%131}, %132, 1, 1, 1, %133", FROM_REGISTERS)
   }
 };
 

@@ -20,7 +20,7 @@ template <class T, class Combine> INLINE T block_reduce(T value, Combine combine
 template <class ForEach> INLINE float threshold(u32 wanted, ForEach for_each) {
   __shared__ u32 weights[256], found_digit, still_wanted;
   u32 prefix = 0;
-  for (int shift = 24; shift >= 0; shift -= 8) {
+  NO_UNROLL for (int shift = 24; shift >= 0; shift -= 8) {
     if (threadIdx.x < 256) weights[threadIdx.x] = 0;
     __syncthreads();
     if (threadIdx.x == 0) found_digit = NONE;
@@ -57,9 +57,9 @@ struct IndexedRow {
   // Calls `use(token, number)` for this thread's share of the finite numbers of at least `floor`.
   template <class Use> INLINE void for_each_from(float floor, Use use) const {
     floor = fmaxf(floor, -0x1.fffffep127f);
-    for (u32 first = threadIdx.x / 32; first < cell_count(); first += THREADS) {
+    NO_UNROLL for (u32 first = threadIdx.x / 32; first < cell_count(); first += THREADS) {
       const u32 own = first + 32 * lane_index();
-      for (u32 open = __ballot_sync(ALL_LANES, own < cell_count() && cells[own].*largest >= floor); open; open &= open - 1) {
+      NO_UNROLL for (u32 open = __ballot_sync(ALL_LANES, own < cell_count() && cells[own].*largest >= floor); open; open &= open - 1) {
         const u32 start = (first + 32 * (__ffs(open) - 1)) * CELL_TOKENS + lane_index();
         float found[CELL_TOKENS / 32];
         UNROLL for (u32 turn = 0; turn < CELL_TOKENS / 32; turn++) found[turn] = start + 32 * turn < vocabulary ? numbers[start + 32 * turn] : -INFINITY;
@@ -72,7 +72,7 @@ struct IndexedRow {
   // At least `count` numbers reach this, if there are that many.
   INLINE float floor_of_largest(u32 count) const {
     return threshold(count, [&](auto use) {
-      for (u32 cell = threadIdx.x; cell < cell_count(); cell += THREADS) use(cells[cell].*largest, 1);
+      NO_UNROLL for (u32 cell = threadIdx.x; cell < cell_count(); cell += THREADS) use(cells[cell].*largest, 1);
     });
   }
 };

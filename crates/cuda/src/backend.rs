@@ -4,17 +4,20 @@
 use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
 use volano_program::{
-    Backend, BackendError, Capacity, Mask, Outcome, Program, Sequence, SlotId, Step, StepError,
-    Timing, Token,
+    Backend, BackendError, Capacity, Holder, Mask, Outcome, Program, Sequence, SlotId, Step,
+    StepError, Timing, Token,
 };
 
 use crate::driver::{Event, Graph, Pinned, Stream};
 use crate::launch::Launch;
 use crate::loaded::{Loaded, Progress};
-use crate::plan::{Pass, Plan};
 use crate::records::{RowLog, Slot, TokenLog};
 use crate::staging::{self, Staged};
 use crate::{Cuda, CudaError};
+use crate::{
+    pass::Pass,
+    plan::{Plan, Tables},
+};
 
 /// The pinned memory of one step, which is reused once its outcomes have been read.
 struct Mailbox {
@@ -49,7 +52,7 @@ impl CudaBackend {
     ) -> Result<Self, BackendError> {
         let plan = Plan::new(program, capacity, device.chip)?;
         let stream = Stream::new(&device.context)?;
-        let loaded = Loaded::new(device, &stream, &plan.resources, capacity.pages, progress)?;
+        let loaded = Loaded::new(device, &stream, &plan.resources, capacity, progress)?;
         let mailbox = |_| {
             Ok(Mailbox {
                 step: stream.pin(staging::largest_step(capacity).div_ceil(4))?,
@@ -137,6 +140,16 @@ impl Backend for CudaBackend {
         }
         let address = self.plan.tables.slots.plus(index * size_of::<Slot>());
         Ok(self.stream.upload(self.loaded.resolve(address), slot.used_bytes())?)
+    }
+
+    fn copy_state(&mut self, from: Holder, to: Holder) -> Result<(), BackendError> {
+        let Tables { states, state_bytes, .. } = self.plan.tables;
+        let address = |holder: Holder| {
+            holder
+                .index(&self.capacity)
+                .map(|index| self.loaded.resolve(states.plus(index * state_bytes)))
+        };
+        Ok(self.stream.copy(address(from)?, address(to)?, state_bytes)?)
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), BackendError> {

@@ -20,6 +20,10 @@ impl Chip {
         self.capability >= 90
     }
 
+    pub(crate) fn warps_that_multiply_together(self) -> usize {
+        if self.capability == 90 { 4 } else { 1 }
+    }
+
     /// NVRTC's name for it. Hopper's own matrix instructions need the `a` target.
     pub(crate) fn architecture(self) -> String {
         format!("sm_{}{}", self.capability, if self.capability == 90 { "a" } else { "" })

@@ -15,10 +15,13 @@ macro_rules! embed {
 
 const SOURCES: &[(&str, &str)] = embed! {
     "activation.cuh" "attention.cuh" "attention_append.cu" "attention_decode.cu"
-    "attention_prompt.cu" "begin_step.cu" "codec.cuh" "common.cuh" "copy.cuh" "embed.cu" "gate.cu"
-    "half.cuh" "heads.cuh" "norm.cuh" "normalize.cu" "project.cuh" "project_narrow.cu"
-    "project_wide.cu" "sample.cuh" "sample_cells.cu" "sample_rows.cu" "select.cu" "step.cuh"
-    "tensor.cuh" "threshold.cuh" "value.cuh"
+    "attention_prompt.cu" "begin_step.cu" "codec.cuh" "codes.cuh" "common.cuh" "copy.cuh"
+    "delta.cuh" "delta_chunks.cu" "delta_finish.cu" "delta_prepare.cu" "delta_step.cu"
+    "embed.cu" "experts_down.cu" "experts_route.cu" "experts_sort.cu" "experts_sum.cu"
+    "experts_up.cu" "gate.cu" "half.cuh" "heads.cuh" "mix.cu" "narrow.cuh" "norm.cuh"
+    "normalize.cu" "permute.cu" "pieces.cuh" "project.cuh" "project_narrow.cu" "project_wide.cu"
+    "routing.cuh" "sample.cuh" "sample_cells.cu" "sample_rows.cu" "select.cu" "sink.cuh"
+    "sorting.cuh" "step.cuh" "tensor.cuh" "threshold.cuh" "value.cuh"
 };
 
 /// The function `name` in the file `name.cu`, with the constants that give its shape.
@@ -31,6 +34,12 @@ pub(crate) struct Kernel {
 impl Kernel {
     pub fn new(name: &'static str) -> Self {
         Self { name, definitions: String::new() }
+            .with("X_TRIGGER", crate::ops::geometry::knob("TRIGGER", 0))
+            .with("X_PACE", crate::ops::geometry::knob("PACE", 1))
+            .with("X_ETRIGGER", crate::ops::geometry::knob("ETRIGGER", 0))
+            .with("X_DPACE", crate::ops::geometry::knob("DPACE", 1))
+            .with("X_GENTLE", crate::ops::geometry::knob("GENTLE", 32))
+            .with("X_ATRIGGER", crate::ops::geometry::knob("ATRIGGER", 0))
             .with("PAGE_TOKENS", PAGE_TOKENS)
             .defining("OPERAND_SCALE", format_args!("{OPERAND_SCALE:?}f"))
             .with("MAX_END_TOKENS", Sequence::MAX_END_TOKENS)
@@ -58,9 +67,14 @@ impl Kernel {
         let definitions = self.clone().defining("CAPABILITY", chip.capability).definitions;
         let source = format!("{definitions}#include \"{}.cu\"\n", self.name);
         let target = format!("--gpu-architecture={}", target.architecture());
-        let options =
-            [&target, "--std=c++20", "--device-as-default-execution-space", "--fmad=false"]
-                .map(String::from);
+        let options = [
+            &target,
+            "--std=c++20",
+            "--device-as-default-execution-space",
+            "--fmad=false",
+            "--disable-warnings",
+        ]
+        .map(String::from);
         let texts: String = SOURCES.iter().map(|source| source.1).collect();
         let key = xxh3_128(
             format!("{}.{} {options:?} {source}{texts}", nvrtc.major, nvrtc.minor).as_bytes(),

@@ -4,10 +4,12 @@ use std::{path::Path, sync::Arc};
 
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use rayon::prelude::*;
-use volano_program::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Program};
+use volano_program::{
+    Backend, BackendError, Capacity, Device, Footprint, Kind, LoadProgress, Program,
+};
 
-use crate::plan::{Pass, Plan};
 use crate::{Chip, CudaError, backend::CudaBackend, driver, nvrtc::Nvrtc};
+use crate::{pass::Pass, plan::Plan};
 
 /// An NVIDIA GPU.
 #[derive(Clone, Debug)]
@@ -99,6 +101,8 @@ impl Device for Cuda {
         Capacity {
             slots: 256,
             pages: 1 << 14,
+            window_pages: 1 << 14,
+            snapshots: 64,
             context: 1 << 20,
             prompt_tokens: 4096,
             outputs: 256,
@@ -109,8 +113,8 @@ impl Device for Cuda {
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
         let plan = Plan::new(program, capacity, self.chip)?;
         // The token loop adds one launch before the ops and two after.
-        let launches = plan.launches(&[Pass::generated(1, true)], 1, |_| true).len() + 3;
-        Ok(Footprint { launches, ..plan.resources.footprint() })
+        let launches = plan.launches(&[Pass::new(Kind::Generated, 1)], 1, |_| true).len() + 3;
+        Ok(Footprint { launches, ..plan.resources.footprint(capacity.slots) })
     }
 
     fn load(

@@ -156,6 +156,12 @@ impl Stream {
         Ok(unsafe { result::memcpy_htod_async(address, data, self.bound()?) }?)
     }
 
+    /// Queues a copy within the device.
+    pub fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<(), CudaError> {
+        // SAFETY: the driver refuses a range outside its allocations.
+        Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, self.bound()?) }?)
+    }
+
     /// Waits for the queued work, and copies.
     pub fn download<T: Pod>(&self, address: u64, data: &mut [T]) -> Result<(), CudaError> {
         // SAFETY: the driver writes only `data`, and has finished once the stream has.

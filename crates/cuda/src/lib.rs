@@ -15,6 +15,7 @@ mod loaded;
 #[expect(unsafe_code, reason = "it owns NVRTC's objects")]
 mod nvrtc;
 mod ops;
+mod pass;
 mod plan;
 mod records;
 mod resources;

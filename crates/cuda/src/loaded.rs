@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use cudarc::driver::{DriverError, sys::CUresult};
 use rayon::prelude::*;
-use volano_program::{BackendError, Device, LoadProgress};
+use volano_program::{BackendError, Capacity, Device, LoadProgress};
 
 use crate::driver::{Buffer, Function, Grid, Stream};
 use crate::launch::Launch;
@@ -28,7 +28,7 @@ impl Loaded {
         device: &Cuda,
         stream: &Stream,
         resources: &Resources,
-        pages: usize,
+        capacity: &Capacity,
         progress: Progress<'_>,
     ) -> Result<Self, BackendError> {
         let (done, total) = (AtomicUsize::new(0), resources.kernels.len());
@@ -40,7 +40,7 @@ impl Loaded {
         });
         let functions = functions.collect::<Result<_, CudaError>>()?;
         let buffers =
-            resources.regions.iter().map(|region| allocate(device, stream, region.bytes(pages)));
+            resources.regions.iter().map(|region| allocate(device, stream, region.bytes(capacity)));
         let loaded = Self {
             functions,
             buffers: buffers.collect::<Result<_, _>>()?,
@@ -62,9 +62,9 @@ impl Loaded {
         }
         let runs = resources.tiles.iter().flat_map(|(address, tiles)| {
             let length = RUN_BYTES.div_ceil(tiles.tile_bytes());
-            (0..tiles.count())
+            (0..tiles.stored_count())
                 .step_by(length)
-                .map(move |first| (address, tiles, first..tiles.count().min(first + length)))
+                .map(move |first| (address, tiles, first..tiles.stored_count().min(first + length)))
         });
         let (done, total) = (
             AtomicU64::new(0),

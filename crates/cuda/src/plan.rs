@@ -1,79 +1,15 @@
 //! A program, lowered for one chip.
 
-use volano_program::{BackendError, Capacity, Kind, Op, Program, Value};
+use volano_program::{BackendError, Capacity, Kind, Op, Program};
 
-use crate::launch::Launch;
+use crate::launch::{Argument, Launch, arguments};
+use crate::ops::{self, Lowered, Lowering};
+use crate::pass::Pass;
 use crate::records::{Place, Slot};
 use crate::resources::{Address, Region, Resources};
 use crate::sampler::Sampler;
-use crate::values::{self, Stored};
-use crate::{Chip, ops, staging};
-
-/// The sizes of the blocks in which operands hold tokens. Each has its own projection kernel.
-pub(crate) const TOKEN_BLOCKS: [usize; 5] = [8, 16, 32, 64, 128];
-
-/// One run of ops over tokens of one kind.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Pass {
-    pub kind: Kind,
-    pub tokens: usize,
-    /// Where its places start in the step.
-    pub first_place: usize,
-    /// Where the step's rows start, in bytes, and how many there are. Prompt passes use them.
-    pub rows: (usize, usize),
-    /// Whether each token is of a different sequence.
-    pub is_disjoint: bool,
-}
-
-impl Pass {
-    /// Larger passes of generated tokens are padded, so that few graphs serve all sizes.
-    pub fn padded(tokens: usize) -> usize {
-        if tokens <= 8 { tokens } else { tokens.next_multiple_of(8) }
-    }
-
-    pub fn generated(tokens: usize, is_disjoint: bool) -> Self {
-        Self {
-            kind: Kind::Generated,
-            tokens: Self::padded(tokens),
-            first_place: 0,
-            rows: (0, 0),
-            is_disjoint,
-        }
-    }
-
-    pub fn token_block(&self) -> usize {
-        token_block(self.tokens)
-    }
-}
-
-pub(crate) fn token_block(tokens: usize) -> usize {
-    TOKEN_BLOCKS
-        .into_iter()
-        .find(|&block| block >= tokens)
-        .unwrap_or(TOKEN_BLOCKS[TOKEN_BLOCKS.len() - 1])
-}
-
-/// An op with its kernels and memory chosen.
-pub(crate) trait Lowered: Send {
-    fn launch(&self, pass: &Pass, launches: &mut Vec<Launch>);
-}
-
-/// What lowering an op needs to know, and where it notes what it needs.
-pub(crate) struct Lowering<'a> {
-    pub chip: Chip,
-    pub resources: &'a mut Resources,
-    pub values: &'a [Stored],
-    pub tables: Tables,
-    /// The most tokens in a pass of either kind, and in one of generated tokens.
-    pub tokens: usize,
-    pub generated_tokens: usize,
-}
-
-impl Lowering<'_> {
-    pub fn value(&self, value: Value) -> Stored {
-        self.values[value.0]
-    }
-}
+use crate::values::{self, Form, Stored};
+use crate::{Chip, staging};
 
 /// The token loop's memory on the device.
 #[derive(Clone, Copy, Debug)]
@@ -82,11 +18,19 @@ pub(crate) struct Tables {
     pub slots: Address,
     /// The vectors that replace embeddings.
     pub stand_ins: Address,
+    /// The recurrent state of each slot and snapshot, and its size.
+    pub states: Address,
+    pub state_bytes: usize,
 }
 
 impl Tables {
     pub fn places(self, pass: &Pass) -> Address {
         self.step.plus(pass.first_place * size_of::<Place>())
+    }
+
+    /// The kernels' `PromptRows`.
+    pub fn prompt_rows(self, pass: &Pass) -> [Argument; 4] {
+        arguments![self.step.plus(pass.rows_at), self.places(pass), pass.rows, pass.first_place]
     }
 }
 
@@ -96,9 +40,9 @@ pub(crate) struct Plan {
     pub sampler: Sampler,
     pub logits: Stored,
     /// One for each op of the program.
-    pub ops: Vec<Box<dyn Lowered>>,
+    ops: Vec<Box<dyn Lowered>>,
     /// The ops from here on see only the selected tokens.
-    pub head: usize,
+    head: usize,
 }
 
 impl Plan {
@@ -114,41 +58,33 @@ impl Plan {
             }
         };
         let values = values::store(program, &mut resources, tokens);
+        let state_bytes = program.ops().iter().map(ops::state_bytes).sum();
+        let stand_in_bytes = Form::Floats
+            .bytes(program.embedding_width(), capacity.prompt_tokens + generated_tokens);
         let tables = Tables {
             step: resources.region(Region::Scratch(staging::largest_step(capacity))),
             slots: resources.region(Region::Scratch(capacity.slots * size_of::<Slot>())),
-            stand_ins: resources.region(Region::Scratch(Stored::bytes(
-                program.embedding_width(),
-                false,
-                capacity.prompt_tokens + generated_tokens,
-            ))),
+            stand_ins: resources.region(Region::Scratch(stand_in_bytes)),
+            states: resources.region(Region::States(state_bytes)),
+            state_bytes,
         };
-        let mut lowering = Lowering {
-            chip,
-            resources: &mut resources,
-            values: &values,
-            tables,
-            tokens: 0,
-            generated_tokens,
-        };
-        let mut lowered = Vec::new();
-        for (index, op) in program.ops().iter().enumerate() {
-            lowering.tokens = tokens(index);
-            lowered.push(ops::lower(op, &mut lowering).map_err(|reason| {
-                BackendError::Unsupported {
-                    device: "the CUDA back end".to_owned(),
-                    op: op.name(),
-                    reason,
-                }
-            })?);
-        }
+
+        let mut lowering = Lowering::new(chip, &mut resources, &values, tables, capacity);
+        let ops = program.ops().iter().enumerate().map(|(index, op)| {
+            lowering.lower(index, op, tokens(index)).map_err(|reason| BackendError::Unsupported {
+                device: "the CUDA back end".to_owned(),
+                op: op.name(),
+                reason,
+            })
+        });
+        let ops = ops.collect::<Result<_, _>>()?;
         let sampler = Sampler::new(program, capacity, &mut lowering);
         Ok(Self {
             resources,
             tables,
             sampler,
             logits: values[program.logits().0],
-            ops: lowered,
+            ops,
             head: select + 1,
         })
     }
@@ -161,7 +97,7 @@ impl Plan {
         outputs: usize,
         wanted: impl Fn(usize) -> bool,
     ) -> Vec<Launch> {
-        let head = Pass::generated(outputs, false);
+        let head = Pass::new(Kind::Generated, outputs);
         let bodies = passes.iter().map(|pass| (pass, 0..self.head));
         let mut launches = Vec::new();
         for (pass, ops) in

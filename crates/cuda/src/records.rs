@@ -19,8 +19,8 @@ pub(crate) struct Place {
     /// Negative if the place does nothing. In a fed row it counts from the slot's position, until
     /// the device adds that.
     pub position: i32,
-    /// Where its row's list of pages starts, in words from the start of the step.
-    pub pages: u32,
+    /// Where its row's lists of pages and of window pages start, in words from the start of the step.
+    pub pages: [u32; 2],
     pub slot: u32,
     /// Its row of logits, or [`NONE`].
     pub output: u32,
@@ -30,18 +30,23 @@ pub(crate) struct Place {
     pub fed: u32,
     /// The last position at which a fed row could start and still fit its pages.
     pub last_start: i32,
+    /// In the first place of a row, how many the row has. Otherwise zero.
+    pub leads: u32,
+    pub unused: [u32; 2],
 }
 
 impl Place {
     pub const IDLE: Self = Self {
         token: 0,
         position: -1,
-        pages: 0,
+        pages: [0; 2],
         slot: 0,
         output: NONE,
         stand_in: NONE,
         fed: 0,
         last_start: 0,
+        leads: 0,
+        unused: [0; 2],
     };
 }
 

@@ -1,6 +1,6 @@
 //! The kernels and the memory that a plan needs, collected as its ops are lowered.
 
-use volano_program::Footprint;
+use volano_program::{Capacity, Footprint};
 
 use crate::{compiler::Kernel, tiles::Tiles};
 
@@ -26,8 +26,11 @@ pub(crate) enum Region {
     /// Everything that is written once, at load. It is one allocation so that none is rounded up.
     Constants(usize),
     Scratch(usize),
-    /// This many bytes for each page.
-    Cache(usize),
+    /// This many bytes for each page of one pool.
+    Pages(usize),
+    WindowPages(usize),
+    /// This many bytes for each slot and each snapshot.
+    States(usize),
 }
 
 /// Scratch memory that ops use in turn.
@@ -41,6 +44,18 @@ pub(crate) enum Workspace {
     Arrivals,
     /// The result of an op's first kernel.
     Intermediate,
+    /// The prepared chunks of a recurrent op.
+    Chunks,
+    /// Tokens' experts, each expert's count of tokens, which is left at zero, and their blocks.
+    Choices,
+    Counts,
+    Blocks,
+    /// The values on the way through the routed experts and the shared one.
+    RoutedInput,
+    RoutedInner,
+    RoutedOutput,
+    SharedInner,
+    SharedOutput,
 }
 
 pub(crate) struct Resources {
@@ -85,8 +100,7 @@ impl Resources {
             self.workspaces.push((workspace, address));
             return address;
         };
-        let region = &mut self.regions[address.region];
-        *region = Region::Scratch(region.bytes(0).max(bytes));
+        self.regions[address.region].grow_to(bytes);
         address
     }
 
@@ -108,34 +122,50 @@ impl Resources {
     }
 
     fn constant(&mut self, bytes: usize) -> Address {
-        let offset = self.regions[0].bytes(0);
-        self.regions[0] = Region::Constants(offset + bytes.next_multiple_of(256));
+        let offset = self.regions[0].unit();
+        self.regions[0].grow_to(offset + bytes.next_multiple_of(256));
         Address { region: 0, offset }
     }
 
-    pub fn footprint(&self) -> Footprint {
+    pub fn footprint(&self, slots: usize) -> Footprint {
         let mut footprint = Footprint::default();
         for region in &self.regions {
-            match *region {
-                Region::Constants(bytes) => footprint.weights += bytes as u64,
-                Region::Scratch(bytes) => {
-                    footprint.scratch += bytes.next_multiple_of(GRANULE) as u64
-                }
-                Region::Cache(bytes) => {
-                    footprint.page += bytes as u64;
-                    footprint.scratch += GRANULE as u64;
-                }
-            }
+            *match region {
+                Region::Constants(_) => &mut footprint.weights,
+                Region::Scratch(_) => &mut footprint.scratch,
+                Region::Pages(_) => &mut footprint.page,
+                Region::WindowPages(_) => &mut footprint.window_page,
+                Region::States(_) => &mut footprint.snapshot,
+            } += region.unit() as u64;
         }
+        footprint.scratch +=
+            (self.regions.len() * GRANULE) as u64 + slots as u64 * footprint.snapshot;
         footprint
     }
 }
 
 impl Region {
-    pub fn bytes(self, pages: usize) -> usize {
-        match self {
-            Self::Constants(bytes) | Self::Scratch(bytes) => bytes,
-            Self::Cache(bytes) => bytes * pages,
+    fn unit(self) -> usize {
+        let (Self::Constants(bytes)
+        | Self::Scratch(bytes)
+        | Self::Pages(bytes)
+        | Self::WindowPages(bytes)
+        | Self::States(bytes)) = self;
+        bytes
+    }
+
+    fn grow_to(&mut self, least: usize) {
+        if let Self::Constants(bytes) | Self::Scratch(bytes) = self {
+            *bytes = least.max(*bytes);
         }
+    }
+
+    pub fn bytes(self, capacity: &Capacity) -> usize {
+        self.unit().saturating_mul(match self {
+            Self::Constants(_) | Self::Scratch(_) => 1,
+            Self::Pages(_) => capacity.pages,
+            Self::WindowPages(_) => capacity.window_pages,
+            Self::States(_) => capacity.slots + capacity.snapshots,
+        })
     }
 }

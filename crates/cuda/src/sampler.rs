@@ -5,9 +5,12 @@ use volano_program::{Capacity, Mask, Program};
 
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
-use crate::plan::{Lowering, Tables};
 use crate::resources::{Address, KernelId, Region};
-use crate::{staging::Staged, values::Stored};
+use crate::{ops::Lowering, plan::Tables};
+use crate::{
+    staging::Staged,
+    values::{Form, Stored},
+};
 
 /// As `kernels/sample.cuh` has them.
 const CELL_TOKENS: usize = 256;
@@ -37,7 +40,7 @@ impl Sampler {
             token_ids: program.token_ids(),
             logits,
             counts: scratch(capacity.slots * logits.width * size_of::<u32>()),
-            scores: scratch(Stored::bytes(logits.width, false, capacity.outputs)),
+            scores: scratch(Form::Floats.bytes(logits.width, capacity.outputs)),
             cells: scratch(capacity.outputs * logits.width.div_ceil(CELL_TOKENS) * CELL_BYTES),
             begin_step: resources.kernel(Kernel::new("begin_step")),
             sample_cells: resources.kernel(Kernel::new("sample_cells").with("WARPS", CELL_WARPS)),
@@ -98,7 +101,7 @@ impl Sampler {
             .with([Argument::Pointer(masks), self.mask_stride().into()]);
         let rows =
             Launch::new(self.sample_rows, [staged.rows.len(), 1, 1], 32).with(sampler).with([
-                step.plus(staged.prompt.rows.0).into(),
+                step.plus(staged.prompt.rows_at).into(),
                 Argument::Pointer(row_log),
                 Argument::Pointer(token_log),
             ]);

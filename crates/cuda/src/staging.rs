@@ -4,13 +4,13 @@ use std::{ops::Range, sync::Arc};
 
 use volano_program::{Capacity, Given, Input, Kind, Output as Wanted, PAGE_TOKENS, Step};
 
-use crate::plan::Pass;
+use crate::pass::Pass;
 use crate::records::{NONE, Output, Place, Row};
 
 /// The bytes that any step within `capacity` fits in.
 pub(crate) fn largest_step(capacity: &Capacity) -> usize {
     let places = Pass::padded(capacity.outputs) + capacity.prompt_tokens;
-    let row = size_of::<Row>() + capacity.context.div_ceil(PAGE_TOKENS) * size_of::<u32>();
+    let row = size_of::<Row>() + 2 * capacity.context.div_ceil(PAGE_TOKENS) * size_of::<u32>();
     (places + 1) * size_of::<Place>()
         + capacity.slots * row
         + capacity.outputs * size_of::<Output>()
@@ -39,10 +39,8 @@ impl Staged {
         let inputs =
             |kind| step.rows.iter().map(|row| &row.input).filter(move |input| input.kind() == kind);
         let tokens = |kind| inputs(kind).map(Input::positions).sum::<usize>();
-        let generated = Pass::generated(
-            tokens(Kind::Generated),
-            inputs(Kind::Generated).all(|input| input.positions() == 1),
-        );
+        let is_disjoint = inputs(Kind::Generated).all(|input| input.positions() == 1);
+        let generated = Pass { is_disjoint, ..Pass::new(Kind::Generated, tokens(Kind::Generated)) };
         let place_count = generated.tokens + tokens(Kind::Prompt);
         let output_count = step.rows.iter().map(|row| row.input.outputs()).sum();
         let rows_at = place_count * size_of::<Place>();
@@ -68,9 +66,9 @@ impl Staged {
                 outputs: wanted as u32,
             });
             let common = Place {
-                pages: pages_at as u32,
+                pages: [pages_at, pages_at + row.pages.len()].map(|at| at as u32),
                 slot: row.slot.0,
-                last_start: (row.pages.len() * PAGE_TOKENS) as i32 - count as i32,
+                last_start: row.room() as i32 - count as i32,
                 ..Place::IDLE
             };
             for (index, place) in places[first..first + count].iter_mut().enumerate() {
@@ -80,6 +78,7 @@ impl Staged {
                     outputs.push(output_of(&row.input, index, (first + index) as u32));
                 }
             }
+            places[first].leads = count as u32;
             if let Input::Given(given) = &row.input {
                 for embedding in &given.embeddings {
                     for place in &mut places[first + embedding.start..]
@@ -91,8 +90,10 @@ impl Staged {
                     stand_ins.push(embedding.vectors.clone());
                 }
             }
-            memory[pages_at..].iter_mut().zip(&row.pages).for_each(|(to, page)| *to = page.0);
-            pages_at += row.pages.len();
+            for page in row.pages.iter().chain(&row.window_pages) {
+                memory[pages_at] = page.0;
+                pages_at += 1;
+            }
         }
         let records = [
             bytemuck::cast_slice::<_, u32>(&places),
@@ -102,15 +103,9 @@ impl Staged {
         .concat();
         memory[..records.len()].copy_from_slice(&records);
 
-        let (first_place, row_list) = (generated.tokens, (rows_at, rows.len()));
+        let prompt = Pass::new(Kind::Prompt, tokens(Kind::Prompt));
         Self {
-            prompt: Pass {
-                kind: Kind::Prompt,
-                tokens: place_count - first_place,
-                first_place,
-                rows: row_list,
-                is_disjoint: false,
-            },
+            prompt: Pass { first_place: generated.tokens, rows_at, rows: rows.len(), ..prompt },
             generated,
             rows: rows
                 .iter()

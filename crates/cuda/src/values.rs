@@ -2,42 +2,85 @@
 
 use volano_program::{Op, Program, Value, Weights};
 
+use crate::compiler::Kernel;
 use crate::launch::{Argument, arguments};
-use crate::plan::{Pass, TOKEN_BLOCKS};
-use crate::resources::{Address, Region, Resources};
+use crate::pass::{Pass, TOKEN_BLOCKS};
+use crate::resources::{Address, Region, Resources, Workspace};
 use crate::tiles::SPAN_COLUMNS;
 
 /// What operands are multiplied by. Halves then reach 4 million, and stay precise down to 0.004.
 pub(crate) const OPERAND_SCALE: f32 = 1.0 / 64.0;
 
-/// A value in device memory. `kernels/value.cuh` describes its two forms.
+/// The two forms of a value. `kernels/value.cuh` describes them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    Floats,
+    Operand,
+}
+
+/// A value in device memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Stored {
     pub address: Address,
     pub width: usize,
-    pub is_operand: bool,
+    pub form: Form,
+}
+
+/// A value as a kernel writes it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sink {
+    pub value: Stored,
+    pub accumulates: bool,
+}
+
+impl Form {
+    pub fn bytes(self, width: usize, tokens: usize) -> usize {
+        let stride = width.next_multiple_of(SPAN_COLUMNS);
+        match self {
+            Self::Floats => 4 * stride * tokens,
+            Self::Operand => {
+                2 * stride * tokens.next_multiple_of(TOKEN_BLOCKS[TOKEN_BLOCKS.len() - 1])
+            }
+        }
+    }
 }
 
 impl Stored {
+    /// A value that lives only within one op.
+    pub fn temporary(
+        resources: &mut Resources,
+        workspace: Workspace,
+        form: Form,
+        width: usize,
+        tokens: usize,
+    ) -> Self {
+        Self { address: resources.workspace(workspace, form.bytes(width, tokens)), width, form }
+    }
+
     /// The width with its padding, which stays zero.
     pub fn stride(self) -> usize {
         self.width.next_multiple_of(SPAN_COLUMNS)
     }
 
-    pub fn bytes(width: usize, is_operand: bool, tokens: usize) -> usize {
-        let stride = width.next_multiple_of(SPAN_COLUMNS);
-        let largest_block = TOKEN_BLOCKS[TOKEN_BLOCKS.len() - 1];
-        if is_operand {
-            2 * stride * tokens.next_multiple_of(largest_block)
-        } else {
-            4 * stride * tokens
-        }
+    pub fn sink(self) -> Sink {
+        Sink { value: self, accumulates: false }
+    }
+}
+
+impl Sink {
+    /// The kernel `name`, made to write here.
+    pub fn kernel(self, name: &'static str) -> Kernel {
+        let mode = match self.value.form {
+            Form::Operand => "OPERAND",
+            Form::Floats if self.accumulates => "ADD",
+            Form::Floats => "STORE",
+        };
+        Kernel::new(name).defining("SINK", mode)
     }
 
-    /// The `Sink` through which a kernel writes it.
-    pub fn sink(self, pass: &Pass, accumulate: bool) -> [Argument; 5] {
-        let mode = if self.is_operand { 2 } else { usize::from(accumulate) };
-        arguments![self.address, self.stride(), pass.tokens, pass.token_block(), mode]
+    /// The kernels' `Sink`.
+    pub fn arguments(self, pass: &Pass) -> [Argument; 5] {
+        arguments![self.value.address, self.value.stride(), pass.tokens, pass.block, 0]
     }
 }
 
@@ -53,8 +96,12 @@ pub(crate) fn store(
         let tokens = writers.map(|(op, _)| tokens(op)).max().unwrap_or(0);
         let is_operand =
             width.is_multiple_of(SPAN_COLUMNS) && only_feeds_products(program, Value(index));
-        let address = resources.region(Region::Scratch(Stored::bytes(width, is_operand, tokens)));
-        Stored { address, width, is_operand }
+        let form = if is_operand { Form::Operand } else { Form::Floats };
+        Stored {
+            address: resources.region(Region::Scratch(form.bytes(width, tokens))),
+            width,
+            form,
+        }
     });
     values.collect()
 }
@@ -62,9 +109,9 @@ pub(crate) fn store(
 /// Such a value is written as an operand straight away, which saves a kernel.
 fn only_feeds_products(program: &Program, value: Value) -> bool {
     let writes_operands = |op: &Op| match op {
-        Op::Attention(_) => true,
+        Op::Attention(_) | Op::DeltaNet(_) | Op::Gate(_) => true,
         Op::Project(op) => matches!(op.weights, Weights::Gated { .. }) && !op.accumulate,
-        Op::Embed(_) | Op::Select(_) => false,
+        _ => false,
     };
     let reads_operands =
         |op: &Op| matches!(op, Op::Project(op) if op.norm.is_none() && op.input == value);

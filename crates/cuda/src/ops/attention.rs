@@ -1,15 +1,19 @@
 //! Lowers [`Attention`].
 
-use volano_program::{Attention, Kind, Norm, PAGE_TOKENS};
+use std::f32::consts::LOG2_E;
 
+use volano_program::{Attention, Keys, Kind, PAGE_TOKENS};
+
+use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
-use crate::plan::{Lowered, Lowering, Pass, Tables};
 use crate::resources::{Address, KernelId, Region, Workspace};
-use crate::values::Stored;
+use crate::values::{Sink, Stored};
+use crate::{pass::Pass, plan::Tables};
 
-/// A warp keeps a whole head's sums in registers.
-const WIDEST_HEAD: usize = 256;
+/// A warp keeps the sums of this many elements of a head in registers.
+const WIDEST_PART: usize = 256;
+const WIDEST_HEAD: usize = 2 * WIDEST_PART;
 /// Queries that a warp multiplies at once.
 const WARP_QUERIES: usize = 16;
 /// A context is split between blocks once it is longer than this.
@@ -18,13 +22,11 @@ const SPLIT_POSITIONS: usize = 512;
 pub(super) struct Layer {
     tables: Tables,
     input: Stored,
-    output: Stored,
+    sink: Sink,
     cache: Address,
+    has_cache: bool,
     /// The fields of the kernels' `Layer` that follow its tables.
-    constants: [Argument; 9],
-    kv_heads: usize,
-    /// Query heads that share a key head.
-    sharing: usize,
+    constants: [Argument; 13],
     append: KernelId,
     queries: Address,
     prompt: Prompt,
@@ -35,169 +37,192 @@ struct Prompt {
     kernel: KernelId,
     warps: usize,
     stages: usize,
-    page_bytes: usize,
+    shared_bytes: usize,
+    /// Parts of key heads, and the query heads that share each.
+    parts: usize,
+    sharing: usize,
 }
 
 struct Decode {
     kernel: KernelId,
     warps: usize,
-    tile_bytes: usize,
+    shared_bytes: usize,
     head_groups: usize,
-    max_splits: usize,
-    /// The blocks that the chip runs at once.
-    resident: usize,
-    partials: Address,
-    arrivals: Address,
+    processors: usize,
+    workspaces: [Argument; 2],
+}
+
+/// The halves of a padded head, in bytes.
+fn head_bytes(op: &Attention) -> usize {
+    2 * op.head_width.next_multiple_of(64)
+}
+
+fn parts(op: &Attention) -> usize {
+    op.head_width.div_ceil(WIDEST_PART)
+}
+
+fn shaped(kernel: Kernel, op: &Attention) -> Kernel {
+    let [keys, values, gates] = op.heads_before();
+    let kernel = kernel
+        .with("HEADS", op.heads)
+        .with("KV_HEADS", op.kv_heads)
+        .with("HEAD_WIDTH", op.head_width);
+    let kernel = kernel.with("KEYS_AT", keys).with("VALUES_AT", values).with("GATES_AT", gates);
+    let kernel = kernel.with("PARTS", parts(op)).with("ROTARY_PAIRS", op.rotary.frequencies.len());
+    kernel
+        .with("WINDOWED", op.window.is_some().into())
+        .with("HAS_CACHE", op.has_cache().into())
+        .with("GATED", op.gated.into())
 }
 
 impl Layer {
     pub fn new(op: &Attention, lowering: &mut Lowering<'_>) -> Result<Self, String> {
-        if op.head_width > WIDEST_HEAD || !op.head_width.is_multiple_of(2) {
-            return Err(format!(
-                "heads must have an even width of at most {WIDEST_HEAD}, not {}",
-                op.head_width
-            ));
+        let width = op.head_width;
+        if width > WIDEST_HEAD || !width.is_multiple_of(if width > WIDEST_PART { 128 } else { 2 }) {
+            return Err(format!("heads of width {width} are odd or too wide"));
         }
-        let page_bytes = PAGE_TOKENS * position_bytes(op);
-        let (prompt, decode) = (Prompt::new(op, lowering)?, Decode::new(op, lowering));
-        let (input, output) = (lowering.value(op.input), lowering.value(op.output));
+        let (input, sink) = (lowering.value(op.input), lowering.value(op.output).sink());
+        let page_bytes = op.kv_heads * PAGE_TOKENS * 2 * head_bytes(op);
+        let cache = match (op.keys, op.window) {
+            (Keys::SharedWith(owner), _) => lowering.caches[&owner],
+            (_, None) => lowering.resources.region(Region::Pages(page_bytes)),
+            (_, Some(_)) => lowering.resources.region(Region::WindowPages(page_bytes)),
+        };
+        lowering.caches.insert(lowering.index, cache);
+
+        let [query, key, value] =
+            [&op.query_norm, &op.key_norm, &op.value_norm].map(|norm| lowering.norm(norm.as_ref()));
         let resources = &mut *lowering.resources;
-        let epsilon = |norm: &Option<Norm>| norm.as_ref().map_or(0.0, |norm| norm.epsilon);
-        let constants = arguments![
-            resources.floats(&op.rotary.frequencies),
-            op.query_norm.as_ref().map(|norm| resources.floats(&norm.weight)),
-            op.key_norm.as_ref().map(|norm| resources.floats(&norm.weight)),
-            epsilon(&op.query_norm),
-            epsilon(&op.key_norm),
-            op.rotary.magnitude,
-            op.scale * std::f32::consts::LOG2_E,
-            input.stride(),
-            op.window.unwrap_or(usize::MAX),
-        ];
+        let sinks = op.sinks.as_ref().map(|sinks| {
+            resources.floats(&sinks.iter().map(|sink| sink * LOG2_E).collect::<Vec<_>>())
+        });
+        let (frequencies, window) =
+            (resources.floats(&op.rotary.frequencies), op.window.unwrap_or(usize::MAX));
         Ok(Self {
             tables: lowering.tables,
             input,
-            output,
-            cache: resources.region(Region::Cache(op.kv_heads * page_bytes)),
-            constants,
-            kv_heads: op.kv_heads,
-            sharing: op.heads / op.kv_heads,
-            append: resources.kernel(shaped("attention_append", op)),
-            queries: resources.workspace(
-                Workspace::Intermediate,
-                lowering.tokens * op.heads * position_bytes(op) / 2,
-            ),
-            prompt,
-            decode,
+            sink,
+            cache,
+            has_cache: op.has_cache(),
+            constants: arguments![
+                frequencies,
+                sinks,
+                query[0],
+                key[0],
+                value[0],
+                query[1],
+                key[1],
+                value[1],
+                op.rotary.magnitude,
+                op.scale * LOG2_E,
+                input.stride(),
+                window,
+                0,
+            ],
+            append: resources.kernel(shaped(Kernel::new("attention_append"), op)),
+            queries: resources
+                .workspace(Workspace::Intermediate, lowering.tokens * op.heads * head_bytes(op)),
+            prompt: Prompt::new(op, sink, lowering),
+            decode: Decode::new(op, sink, lowering),
         })
-    }
-
-    fn with_layer(&self, launch: Launch, pass: &Pass) -> Launch {
-        let Tables { step, slots, .. } = self.tables;
-        launch
-            .with(arguments![self.input.address, self.cache, self.tables.places(pass), step, slots])
-            .with(self.constants)
     }
 }
 
 impl Prompt {
-    fn new(op: &Attention, lowering: &mut Lowering<'_>) -> Result<Self, String> {
-        let page_bytes = PAGE_TOKENS * position_bytes(op);
-        let stages = (lowering.chip.whole_budget() / page_bytes).min(5);
-        if stages < 2 {
-            return Err(format!(
-                "this GPU has too little shared memory for heads of width {}",
-                op.head_width
-            ));
+    fn new(op: &Attention, sink: Sink, lowering: &mut Lowering<'_>) -> Self {
+        // Wider heads leave fewer registers for scores.
+        let (keys, most_warps) = match op.head_width {
+            ..=128 => (64, super::geometry::knob("AWARPS", 16)),
+            129..=256 => (32, 8),
+            _ => (16, 8),
+        };
+        let (tile_bytes, warp_bytes) = (keys * 2 * head_bytes(op), WARP_QUERIES * head_bytes(op));
+        let (budget, unit) =
+            (lowering.chip.whole_budget(), lowering.chip.warps_that_multiply_together());
+        let warps = ((budget - 2 * tile_bytes) / warp_bytes / unit * unit).min(most_warps);
+        let stages = ((budget - warps * warp_bytes) / tile_bytes).min(5);
+        let kernel =
+            shaped(sink.kernel("attention_prompt"), op).with("WARPS", warps).with("KEYS", keys);
+        Self {
+            kernel: lowering.resources.kernel(kernel),
+            warps,
+            stages,
+            shared_bytes: stages * tile_bytes + warps * warp_bytes,
+            parts: op.kv_heads * parts(op),
+            sharing: op.heads / op.kv_heads,
         }
-        let warps = if op.head_width > 128 { 8 } else { 12 };
-        let kernel = lowering.resources.kernel(shaped("attention_prompt", op).with("WARPS", warps));
-        Ok(Self { kernel, warps, stages, page_bytes })
     }
 }
 
 impl Decode {
-    fn new(op: &Attention, lowering: &mut Lowering<'_>) -> Self {
-        let (keys, warps) = match op.head_width {
-            ..=64 => (32, 8),
-            65..=128 => (16, 8),
-            _ => (16, 4),
-        };
-        let sharing = op.heads / op.kv_heads;
-        let head_groups = op.kv_heads * sharing.div_ceil(WARP_QUERIES);
-        let max_splits = (lowering.chip.processors / head_groups).max(1);
-        let kernel = shaped("attention_decode", op)
-            .with("WARPS", warps)
-            .with("KEYS", keys)
-            .with("SPLIT_TILES", SPLIT_POSITIONS / keys)
+    fn new(op: &Attention, sink: Sink, lowering: &mut Lowering<'_>) -> Self {
+        let (sharing, chip) = (op.heads / op.kv_heads, lowering.chip);
+        let (keys, block_heads) =
+            (if op.head_width <= 64 { 32 } else { 16 }, sharing.min(WARP_QUERIES));
+        // The queries, and the token's own key and value.
+        let (tile_bytes, staged_bytes) =
+            (keys * 2 * head_bytes(op), (block_heads.next_multiple_of(8) + 2) * head_bytes(op));
+        let warps = ((chip.neighbourly_budget() - staged_bytes) / tile_bytes)
+            .min(if op.head_width <= 128 { 8 } else { 4 });
+        let head_groups = op.kv_heads * sharing.div_ceil(WARP_QUERIES) * parts(op);
+        let max_splits = (chip.processors / head_groups).max(1);
+        let kernel =
+            shaped(sink.kernel("attention_decode"), op).with("WARPS", warps).with("KEYS", keys);
+        let kernel = kernel
+            .with("SPLIT_TILES", super::geometry::knob("SPLIT", SPLIT_POSITIONS) / keys)
             .with("MAX_SPLITS", max_splits);
         let jobs = lowering.generated_tokens * head_groups;
-        let partial_bytes = sharing.min(WARP_QUERIES) * (op.head_width + 2) * size_of::<f32>();
+        let partial_bytes = block_heads * (head_bytes(op) / 2 / parts(op) + 2) * size_of::<f32>();
         let resources = &mut *lowering.resources;
         Self {
             kernel: resources.kernel(kernel),
             warps,
-            tile_bytes: keys * position_bytes(op),
+            shared_bytes: warps * tile_bytes + staged_bytes,
             head_groups,
-            max_splits,
-            resident: 2 * lowering.chip.processors,
-            partials: resources.workspace(Workspace::Partials, jobs * max_splits * partial_bytes),
-            arrivals: resources.workspace(Workspace::Arrivals, jobs * size_of::<u32>()),
+            processors: chip.processors,
+            workspaces: arguments![
+                resources.workspace(Workspace::Partials, jobs * max_splits * partial_bytes),
+                resources.workspace(Workspace::Arrivals, jobs * size_of::<u32>()),
+            ],
         }
     }
 }
 
-/// The cache of one key head at one position: a padded key and value, in halves.
-fn position_bytes(op: &Attention) -> usize {
-    4 * op.head_width.next_multiple_of(64)
-}
-
-fn shaped(name: &'static str, op: &Attention) -> Kernel {
-    Kernel::new(name)
-        .with("HEADS", op.heads)
-        .with("KV_HEADS", op.kv_heads)
-        .with("HEAD_WIDTH", op.head_width)
-        .with("ROTARY_PAIRS", op.rotary.frequencies.len())
-}
-
 impl Lowered for Layer {
     fn launch(&self, pass: &Pass, launches: &mut Vec<Launch>) {
-        let appends_itself = pass.kind == Kind::Generated && pass.is_disjoint;
-        if !appends_itself {
-            let append = Launch::new(self.append, [pass.tokens, 1, 1], 8);
-            launches.push(self.with_layer(append, pass).with(arguments![self.queries]));
+        let (Tables { step, slots, .. }, sink) = (self.tables, self.sink.arguments(pass));
+        let start = |kernel, blocks, warps| {
+            let tables =
+                arguments![self.input.address, self.cache, self.tables.places(pass), step, slots];
+            Launch::new(kernel, blocks, warps).with(tables).with(self.constants)
+        };
+        let appends_itself = pass.kind == Kind::Generated && pass.is_disjoint && self.has_cache;
+        if pass.kind == Kind::Prompt || self.has_cache && !appends_itself {
+            launches
+                .push(start(self.append, [pass.tokens, 1, 1], 8).with(arguments![self.queries]));
         }
-        let with_sink = |launch| self.with_layer(launch, pass).with(self.output.sink(pass, false));
         launches.push(match pass.kind {
             Kind::Prompt => {
-                let Prompt { kernel, warps, stages, page_bytes } = self.prompt;
-                let (rows, row_count) = (self.tables.step.plus(pass.rows.0), pass.rows.1);
-                let blocks = pass.tokens * self.sharing / (WARP_QUERIES * warps) + row_count;
-                with_sink(
-                    Launch::new(kernel, [self.kv_heads, blocks, 1], warps)
-                        .shared(stages * page_bytes),
-                )
-                .with(arguments![
-                    self.queries,
-                    rows,
-                    row_count,
-                    pass.first_place,
-                    stages
-                ])
+                let Prompt { kernel, warps, stages, shared_bytes, parts, sharing } = self.prompt;
+                let blocks = pass.tokens * sharing / (WARP_QUERIES * warps) + pass.rows;
+                let launch =
+                    start(kernel, [parts, blocks, 1], warps).shared(shared_bytes).with(sink);
+                launch.with(self.tables.prompt_rows(pass)).with(arguments![self.queries, stages])
             }
             Kind::Generated => {
-                let Decode { kernel, warps, tile_bytes, head_groups, max_splits, resident, .. } =
+                let Decode { kernel, warps, shared_bytes, head_groups, processors, workspaces } =
                     self.decode;
-                let workers = (resident / head_groups).clamp(1, pass.tokens * max_splits);
-                with_sink(
-                    Launch::new(kernel, [head_groups, workers, 1], warps)
-                        .shared(warps * tile_bytes),
-                )
-                .with(arguments![
-                    self.decode.partials,
-                    self.decode.arrivals,
-                    appends_itself
-                ])
+                // Two blocks fit on a processor, but one leaves room for the next kernel.
+                let blocks = if pass.tokens * head_groups > processors {
+                    2 * processors
+                } else {
+                    processors
+                };
+                start(kernel, [blocks, 1, 1], warps)
+                    .shared(shared_bytes)
+                    .with(sink)
+                    .with(workspaces)
+                    .with(arguments![appends_itself])
             }
         });
     }

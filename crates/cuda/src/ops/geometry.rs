@@ -1,7 +1,9 @@
-//! How a projection's work is spread over a chip.
+//! How the work of a product is spread over a chip.
 
-use crate::Chip;
 use crate::tiles::{SPAN_COLUMNS, Tiles};
+use crate::{
+    Chip, compiler::Kernel, launch::Launch, pass::Pass, resources::KernelId, values::Stored,
+};
 
 /// The most warps in a block.
 pub(super) const MAX_WARPS: usize = 16;
@@ -10,6 +12,28 @@ const MAX_STAGES: usize = 8;
 
 pub(crate) fn knob(name: &str, default: usize) -> usize {
     std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
+fn most(segments: &[Tiles], of: fn(&Tiles) -> usize) -> usize {
+    segments.iter().map(of).max().unwrap_or(1)
+}
+
+/// The size of a launch, and of its rings.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Spread {
+    blocks: usize,
+    warps: usize,
+    shared_bytes: usize,
+    pub weight_stages: usize,
+    /// Groups of tiles, in the wide kernel.
+    pub groups: usize,
+    pub input_stages: usize,
+}
+
+impl Spread {
+    pub fn launch(self, kernel: KernelId, copies: usize) -> Launch {
+        Launch::new(kernel, [self.blocks, copies, 1], self.warps).shared(self.shared_bytes)
+    }
 }
 
 /// The part that never depends on the number of tokens, because it decides the order of sums.
@@ -24,90 +48,63 @@ pub(super) struct Geometry {
     pub grain: usize,
     /// How many slices the columns are cut into for generated tokens. Prompt tokens have one.
     pub slices: usize,
-    /// Tiles in a block of the narrow kernel.
-    pub narrow_tiles: usize,
-}
-
-/// A launch of either kernel.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Spread {
-    pub blocks: [usize; 3],
-    pub warps: usize,
-    pub weight_stages: usize,
-    pub input_stages: usize,
-    pub shared_bytes: usize,
 }
 
 impl Geometry {
     pub fn new(segments: &[Tiles], chip: Chip) -> Self {
-        let most = |of: fn(&Tiles) -> usize| segments.iter().map(of).max().unwrap_or(1);
         let tiles: Vec<usize> = segments.iter().map(Tiles::count).collect();
-        let (spans, grain) = (most(Tiles::spans), most(|tiles| tiles.codec.stage_spans()));
-        let stage_bytes = most(|tiles| tiles.codec.stage_bytes());
-        // One block for each processor, with enough warps to keep its four schedulers busy.
-        let roomy = (chip.neighbourly_budget() / (3 * stage_bytes)).min(MAX_WARPS);
-        let total = tiles.iter().sum::<usize>();
-        let even_share = total.div_ceil(chip.processors);
-        let narrow_tiles = if even_share <= MAX_WARPS {
-            even_share
-        } else {
-            even_share.div_ceil(even_share.div_ceil(roomy))
-        };
-        let slices = (knob("WARPS", 12) / narrow_tiles).clamp(1, spans.div_ceil(grain));
-        Self { chip, tiles, stage_bytes, spans, grain, slices: 1 << slices.ilog2(), narrow_tiles }
+        let (spans, grain) =
+            (most(segments, Tiles::spans), most(segments, |tiles| tiles.codec.stage_spans()));
+        // Enough warps to keep a processor's four schedulers busy.
+        let slices = knob("WARPS", 12) / tiles.iter().sum::<usize>().div_ceil(chip.processors);
+        let slices = 1 << slices.clamp(1, spans.div_ceil(grain)).ilog2();
+        Self {
+            chip,
+            tiles,
+            stage_bytes: most(segments, |tiles| tiles.codec.stage_bytes()),
+            spans,
+            grain,
+            slices,
+        }
     }
 
-    /// `None` if the tokens leave too little shared memory for the weights.
-    pub fn narrow(&self, tokens: usize) -> Option<Spread> {
-        let warps = self.narrow_tiles * self.slices;
-        let input_bytes = tokens * (2 * self.spans * SPAN_COLUMNS + 16);
-        let needed = self.spans.div_ceil(self.grain * self.slices) * self.grain;
-        let budgets = [self.chip.neighbourly_budget(), self.chip.whole_budget()];
-        budgets
-            .into_iter()
-            .take(knob("BUDGETS", 1))
-            .filter(|_| tokens <= knob("NARROW", 8))
-            .find_map(|budget| {
-                let fitting = budget.checked_sub(input_bytes)? / (warps * self.stage_bytes);
-                let weight_stages = fitting.min(knob("STAGES", MAX_STAGES)).min(needed);
-                (fitting >= 2).then(|| Spread {
-                    blocks: [self.tiles.iter().sum::<usize>().div_ceil(self.narrow_tiles), 1, 1],
-                    warps,
-                    weight_stages,
-                    input_stages: 0,
-                    shared_bytes: weight_stages * warps * self.stage_bytes + input_bytes,
-                })
-            })
+    pub fn all_tiles(&self) -> usize {
+        self.tiles.iter().sum()
     }
 
     /// Takes the number of warps in a block with which the last block ends soonest.
-    pub fn wide(&self, tokens: usize, token_block: usize, slices: usize) -> Spread {
-        let piece_bytes = piece_spans(token_block) * token_block * 2 * SPAN_COLUMNS;
-        let roomy = token_block > knob("HALF", 32);
+    pub fn wide(&self, pass: &Pass, slices: usize, is_sorted: bool) -> Spread {
+        let piece_bytes = piece_spans(pass.block) * pass.block * 2 * SPAN_COLUMNS;
+        let roomy = pass.block > if is_sorted { knob("EHALF", 128) } else { knob("HALF", 32) };
         let budget = if roomy { self.chip.whole_budget() } else { self.chip.neighbourly_budget() };
+        let most_warps = if !roomy && pass.block > 32 {
+            8
+        } else if is_sorted {
+            knob("EWIDE", MAX_WARPS)
+        } else {
+            knob("WIDE", MAX_WARPS)
+        };
         let spread = |warps: usize| {
             let lap_bytes = warps * self.stage_bytes;
             let input_stages = (budget.saturating_sub(2 * lap_bytes) / piece_bytes)
                 .clamp(3, if roomy { 6 } else { 3 });
             let weight_stages = ((budget - input_stages * piece_bytes) / lap_bytes).min(MAX_STAGES);
-            let groups = self.tiles.iter().map(|tiles| tiles.div_ceil(warps)).sum();
+            let groups: usize = self.tiles.iter().map(|tiles| tiles.div_ceil(warps)).sum();
             Spread {
-                blocks: [tokens.div_ceil(token_block), groups, slices],
+                blocks: (pass.tokens.div_ceil(pass.block) * groups * slices)
+                    .max(self.chip.processors),
                 warps,
                 weight_stages,
-                input_stages,
                 shared_bytes: input_stages * piece_bytes + weight_stages * lap_bytes,
+                groups,
+                input_stages,
             }
         };
         // A block also pays for reading the tokens and for its start, whatever its size.
-        let time = |spread: &Spread| {
-            spread.blocks.iter().product::<usize>().div_ceil(self.chip.processors)
-                * (spread.warps + 4)
-        };
-        let larger = (8..=knob("WIDE", MAX_WARPS))
-            .step_by(4)
-            .map(spread)
-            .filter(|spread| spread.weight_stages >= 2);
+        let time =
+            |spread: &Spread| spread.blocks.div_ceil(self.chip.processors) * (spread.warps + 4);
+        let larger =
+            (8..=most_warps).step_by(4).map(spread).filter(|spread| spread.weight_stages >= 2);
         larger.fold(spread(4), |best, other| if time(&other) <= time(&best) { other } else { best })
     }
 
@@ -117,7 +114,67 @@ impl Geometry {
     }
 }
 
+/// The blocks of a kernel that holds its tokens whole: the same number on each processor.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Narrow {
+    spans: usize,
+    tiles: usize,
+    blocks: usize,
+    warps: usize,
+    stage_bytes: usize,
+    budget: usize,
+}
+
+impl Narrow {
+    /// For `tiles` tiles out of `segments`, each of which takes `tile_warps` warps.
+    pub fn new(segments: &[Tiles], tiles: usize, tile_warps: usize, chip: Chip) -> Self {
+        let (stage_bytes, budget) =
+            (most(segments, |tiles| tiles.codec.stage_bytes()), chip.neighbourly_budget());
+        // A quarter of the memory is left for tokens.
+        let most_warps = (budget * 3 / 4 / (2 * stage_bytes)).min(MAX_WARPS);
+        let blocks =
+            tiles.div_ceil((most_warps / tile_warps).max(1)).next_multiple_of(chip.processors);
+        Self {
+            spans: most(segments, Tiles::spans),
+            tiles,
+            blocks,
+            warps: tiles.div_ceil(blocks) * tile_warps,
+            stage_bytes,
+            budget,
+        }
+    }
+
+    pub fn shape(&self, kernel: Kernel) -> Kernel {
+        kernel
+            .with("ALL_SPANS", self.spans)
+            .with("ALL_TILES", self.tiles)
+            .with("BLOCKS", self.blocks)
+            .with("WARPS", self.warps)
+    }
+
+    /// `None` if the tokens leave too little shared memory for the weights.
+    pub fn spread(&self, tokens: usize) -> Option<Spread> {
+        let (input_bytes, lap_bytes) =
+            (tokens * (2 * self.spans * SPAN_COLUMNS + 16), self.warps * self.stage_bytes);
+        let weight_stages =
+            (self.budget.checked_sub(input_bytes)? / lap_bytes).min(knob("STAGES", MAX_STAGES));
+        let shared_bytes = weight_stages * lap_bytes + input_bytes;
+        (weight_stages >= 2).then(|| Spread {
+            blocks: self.blocks,
+            warps: self.warps,
+            weight_stages,
+            shared_bytes,
+            ..Spread::default()
+        })
+    }
+}
+
 /// The spans of input that the wide kernel fetches at once.
 pub(super) fn piece_spans(token_block: usize) -> usize {
     (128 / token_block).clamp(1, 4)
+}
+
+/// For a block that converts one token of `value`.
+pub(super) fn normalizer_warps(value: Stored) -> usize {
+    value.stride().div_ceil(256).min(MAX_WARPS)
 }

@@ -1,0 +1,104 @@
+// DeltaNet for generated tokens, one position at a time. A block takes one head of one row, and
+// two threads hold each row of its matrix in registers.
+#include "delta.cuh"
+#include "sink.cuh"
+
+constexpr u32 THREADS = 2 * PADDED_VALUE, TURNS = divide_up(CHANNELS, THREADS), QUADS = PADDED_KEY / 8;
+
+INLINE float dot(float4 a, float4 b, float sum) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum)))); }
+
+struct Recurrence {
+  const u32 element = threadIdx.x / 2, part = threadIdx.x % 2;
+  float4 matrix[QUADS];
+  Filter filters[TURNS];
+
+  static INLINE u32 channel(u32 turn) { return min(turn * THREADS + threadIdx.x, CHANNELS - 1); }
+  static INLINE bool owns(u32 turn) { return turn * THREADS + threadIdx.x < CHANNELS; }
+
+  INLINE void load(const Layer& layer, u32 head, const State& state, bool is_new) {
+    UNROLL for (u32 quad = 0; quad < QUADS; quad++) matrix[quad] = is_new ? float4{} : __ldcs(&state.matrix[2 * quad + part][element]);
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
+      filters[turn].start(layer, head, channel(turn));
+      UNROLL for (u32 i = 0; i < HISTORY; i++) filters[turn].history[i] = is_new ? 0.f : __ldcg(&state.inputs[i][channel(turn)]);
+    }
+  }
+
+  INLINE void store(State& state) const {
+    UNROLL for (u32 quad = 0; quad < QUADS; quad++) __stcs(&state.matrix[2 * quad + part][element], matrix[quad]);
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++)
+      UNROLL for (u32 i = 0; i < HISTORY; i++)
+        if (owns(turn)) state.inputs[i][channel(turn)] = filters[turn].history[i];
+  }
+
+  // Takes in one position, and returns what the matrix then recalls for its query, with the sum of
+  // the squares of that over the head.
+  INLINE float2 advance(const float (&inputs)[TURNS], float2 gates) {
+    __shared__ float4 convolved[CHANNELS / 4];
+    __shared__ float squares[THREADS / 32];
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++)
+      if (owns(turn)) reinterpret_cast<float*>(convolved)[channel(turn)] = filters[turn](inputs[turn]);
+    __syncthreads();
+
+    const float4 *queries = convolved, *keys = convolved + KEY_CHANNEL / 4;
+    float4 query = {}, key = {};
+    if (lane_index() < PADDED_KEY / 4) query = queries[lane_index()], key = keys[lane_index()];
+    const float query_scale = unit_factor(warp_reduce(dot(query, query, 0.f), Sum{})) * rsqrtf(KEY_WIDTH);
+    const float key_scale = unit_factor(warp_reduce(dot(key, key, 0.f), Sum{}));
+    float for_key[2] = {}, for_query[2] = {};
+    UNROLL for (u32 quad = 0; quad < QUADS; quad++) for_key[quad % 2] = dot(matrix[quad], keys[2 * quad + part], for_key[quad % 2]);
+
+    const float decay = __expf(gates.y), value = reinterpret_cast<float*>(convolved)[VALUE_CHANNEL + element];
+    const float change = (value - decay * key_scale * warp_reduce<2>(for_key[0] + for_key[1], Sum{})) * gates.x * key_scale;
+    // Without this the compiler keeps the keys from the first pass, and runs out of registers.
+    __syncwarp();
+    UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
+      const float4 k = keys[2 * quad + part], m = matrix[quad];
+      matrix[quad] = {fmaf(change, k.x, decay * m.x), fmaf(change, k.y, decay * m.y), fmaf(change, k.z, decay * m.z), fmaf(change, k.w, decay * m.w)};
+      for_query[quad % 2] = dot(matrix[quad], queries[2 * quad + part], for_query[quad % 2]);
+    }
+    const float recalled = query_scale * warp_reduce<2>(for_query[0] + for_query[1], Sum{});
+
+    squares[threadIdx.x / 32] = warp_reduce(part == 0 ? recalled * recalled : 0.f, Sum{});
+    __syncthreads();
+    float sum = 0.f;
+    UNROLL for (float partial : squares) sum += partial;
+    return {recalled, sum};
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) delta_step(const Layer layer, const Sink sink, const Place* places) {
+  let_next_kernel_start();
+  const u32 first_token = blockIdx.x / VALUE_HEADS, head = blockIdx.x % VALUE_HEADS;
+  const Place place = places[min(first_token, sink.tokens - 1)];
+  if (first_token >= sink.tokens || place.idle() || place.leads == 0) return hold_place();
+
+  State& state = layer.state(place.slot, head);
+  Recurrence recurrence;
+  recurrence.load(layer, head, state, place.position == 0);
+  const int accepted = place.position == 0 ? 0 : min(place.position - __ldcg(&state.settled), MAX_DRAFTS), certain = place.fed ? 1 : place.leads;
+  const bool writes = recurrence.part == 0 && recurrence.element < VALUE_WIDTH;
+  const float weight = writes ? layer.norm[recurrence.element] : 0.f;
+
+  // Negative indices are the accepted drafts of the row before.
+  NO_UNROLL for (int index = -accepted; index < int(place.leads); index++) {
+    if (index == 0) await_input();
+    const u32 token = first_token + index;
+    float inputs[TURNS];
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++)
+      inputs[turn] = index < 0 ? __ldcg(&state.inputs[HISTORY + accepted + index][Recurrence::channel(turn)]) : layer.read(token, recurrence.filters[turn].column);
+    const float gate = layer.read(token, writes && index >= 0 ? GATES_AT + head * VALUE_WIDTH + recurrence.element : NONE);
+    const float2 gates = index < 0 ? __ldcg(&state.draft_gates[accepted + index]) : layer.gates(token, head);
+    const float2 recalled = recurrence.advance(inputs, gates);
+
+    if (index >= 0 && writes)
+      sink.put(token, head * VALUE_WIDTH + recurrence.element, Silu{}(gate, recalled.x * norm_factor(recalled.y, VALUE_WIDTH, layer.epsilon) * weight));
+    if (index + 1 == certain) {
+      recurrence.store(state);
+      if (threadIdx.x == 0) state.settled = place.position + certain;
+    } else if (index >= certain) {
+      UNROLL for (u32 turn = 0; turn < TURNS; turn++)
+        if (Recurrence::owns(turn)) state.inputs[HISTORY + index - certain][Recurrence::channel(turn)] = inputs[turn];
+      if (threadIdx.x == 0) state.draft_gates[index - certain] = gates;
+    }
+  }
+}

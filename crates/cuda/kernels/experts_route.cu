@@ -1,0 +1,14 @@
+// Chooses experts for many tokens, one warp each, and counts each expert's tokens.
+#include "routing.cuh"
+#include "sorting.cuh"
+
+extern "C" __global__ void experts_route(const Router router, Choice* choices, u32* counts, u32 tokens) {
+  let_next_kernel_start();
+  const u32 token = blockIdx.x * (blockDim.x / 32) + warp_index(), rank = lane_index();
+  await_input();
+  if (token >= tokens) return;
+  Route route(router, token);
+  route.choose();
+  const float weight = route.weight(router);
+  if (rank < RANKS) choices[token * RANKS + rank] = {route.expert, weight, rank < CHOSEN ? atomicAdd(counts + route.expert, 1) : 0};
+}

@@ -1,0 +1,327 @@
+//! Lowers [`Experts`].
+//!
+//! A few tokens take two kernels, which read each token's experts where they lie. More tokens are
+//! sorted by expert and multiplied in blocks. An expert's output has the same bits either way.
+
+use volano_program::{Activation, Experts, FeedForward};
+
+use super::geometry::{MAX_WARPS, Narrow, Spread, knob, normalizer_warps};
+use super::product::{Finish, Product, Recipe, Segments};
+use super::{Lowered, Lowering};
+use crate::compiler::Kernel;
+use crate::launch::{Argument, Launch, arguments};
+use crate::pass::{Pass, TOKEN_BLOCKS, token_block};
+use crate::resources::{Address, KernelId, Workspace};
+use crate::values::{Form, Sink, Stored};
+
+/// A warp keeps all scores in registers, and gives each rank a lane.
+const MAX_EXPERTS: usize = 1024;
+const MAX_RANKS: usize = 32;
+/// Up to this many tokens, few share an expert, and sorting would cost more than it saves.
+const FEW_TOKENS: usize = 8;
+/// As `kernels/sorting.cuh` has them.
+const CHOICE_BYTES: usize = 16;
+const BLOCK_BYTES: usize = 8;
+
+pub(super) struct Mixture {
+    shape: Shape,
+    /// The kernels' `Router` and `FloatInput`.
+    router: [Argument; 4],
+    floats: [Argument; 4],
+    sink: Sink,
+    sorted: Sorted,
+    direct: Option<Direct>,
+}
+
+#[derive(Clone, Copy)]
+struct Shape {
+    experts: usize,
+    chosen: usize,
+    has_shared: bool,
+    renormalize: bool,
+}
+
+/// The two products of the routed experts or of the shared one, with their input and output.
+struct Products {
+    input: Stored,
+    up: Product,
+    inner: Stored,
+    down: Product,
+    output: Stored,
+}
+
+struct Sorted {
+    route: KernelId,
+    sort: KernelId,
+    sum: KernelId,
+    choices: Address,
+    counts: Address,
+    blocks: Address,
+    routed: Products,
+    shared: Option<Products>,
+}
+
+struct Direct {
+    inner: Stored,
+    up: DirectKernel,
+    down: DirectKernel,
+}
+
+struct DirectKernel {
+    kernel: KernelId,
+    spread: Spread,
+    segments: Segments,
+}
+
+impl Shape {
+    fn ranks(self) -> usize {
+        self.chosen + usize::from(self.has_shared)
+    }
+
+    fn define(self, kernel: Kernel) -> Kernel {
+        let kernel = kernel.with("EXPERTS", self.experts).with("CHOSEN", self.chosen);
+        kernel
+            .with("HAS_SHARED", self.has_shared.into())
+            .with("RENORMALIZE", self.renormalize.into())
+    }
+
+    /// The pass over the sorted rows, with as many blocks as any choice of experts could fill.
+    fn sorted(self, pass: &Pass) -> Pass {
+        let pairs = pass.tokens * self.chosen;
+        let typical = pairs.div_ceil(self.experts);
+        let block = token_block(typical.max((2 * typical).min(32)).min(knob("EBLOCK", 128)));
+        Pass { tokens: (pairs / block + self.experts).min(pairs) * block, block, ..*pass }
+    }
+}
+
+impl Mixture {
+    pub fn new(op: &Experts, lowering: &mut Lowering<'_>) -> Result<Self, String> {
+        let routing = &op.routing;
+        let shape = Shape {
+            experts: routing.experts,
+            chosen: routing.chosen,
+            has_shared: op.shared.is_some(),
+            renormalize: routing.renormalize,
+        };
+        if shape.experts > MAX_EXPERTS || shape.ranks() > MAX_RANKS {
+            return Err(format!("it can choose at most {MAX_RANKS} of {MAX_EXPERTS} experts"));
+        }
+        let (scores, sink) = (
+            lowering.value(op.scores),
+            Sink { value: lowering.value(op.output), accumulates: op.accumulate },
+        );
+        let scales = routing.scales.as_ref().map(|scales| lowering.resources.floats(scales));
+        let sorted = Sorted::new(op, shape, sink, lowering);
+        Ok(Self {
+            shape,
+            router: arguments![scores.address, scales, scores.stride(), 0],
+            floats: lowering.float_input(op.input, op.norm.as_ref()),
+            sink,
+            direct: Direct::new(&sorted, shape, sink, lowering),
+            sorted,
+        })
+    }
+
+    fn launch_sorted(&self, pass: &Pass, launches: &mut Vec<Launch>) {
+        let Sorted { route, sort, sum, choices, counts, blocks, ref routed, ref shared } =
+            self.sorted;
+        let (sorted, width) = (self.shape.sorted(pass), self.sink.value.width);
+        let [shared_input, shared_output] = [0, 1]
+            .map(|end| shared.as_ref().map(|shared| [shared.input, shared.output][end].address));
+        launches.push(
+            Launch::new(route, [pass.tokens.div_ceil(4), 1, 1], 4)
+                .with(self.router)
+                .with(arguments![choices, counts, pass.tokens]),
+        );
+        let sort = Launch::new(sort, [pass.tokens, 1, 1], normalizer_warps(routed.input))
+            .with(self.floats);
+        launches.push(sort.with(arguments![
+            choices,
+            counts,
+            blocks,
+            routed.input.address,
+            shared_input,
+            sorted.block,
+            pass.block
+        ]));
+        shared.iter().for_each(|shared| shared.launch(None, pass, launches));
+        routed.launch(Some(blocks), &sorted, launches);
+        let sum = Launch::new(sum, [pass.tokens, width.div_ceil(512), 1], 4)
+            .with(self.sink.arguments(pass));
+        launches.push(sum.with(arguments![
+            choices,
+            routed.output.address,
+            shared_output,
+            counts,
+            width
+        ]));
+    }
+}
+
+impl Products {
+    /// `most` is the largest pass. The workspaces are for the input, the inner value and the output.
+    fn new(
+        weights: &FeedForward,
+        activation: Activation,
+        experts: usize,
+        most: &Pass,
+        workspaces: [Workspace; 3],
+        lowering: &mut Lowering<'_>,
+    ) -> Self {
+        let (width, tokens) = (weights.up.matrix.columns, most.tokens);
+        let mut temporary = |index: usize, form, width| {
+            Stored::temporary(lowering.resources, workspaces[index], form, width, tokens)
+        };
+        let (input, inner) = (
+            temporary(0, Form::Operand, width),
+            temporary(1, Form::Operand, weights.inner_width()),
+        );
+        let output = temporary(2, Form::Floats, width);
+        let mut product = |parts, finish, value: Stored| {
+            Product::new(
+                Recipe {
+                    parts,
+                    finish,
+                    sink: value.sink(),
+                    experts: Some(experts),
+                    tokens,
+                    block: most.block,
+                },
+                lowering,
+            )
+        };
+        let parts = weights.parts();
+        Self {
+            input,
+            up: product(&parts[..2], Finish::Gated(activation), inner),
+            inner,
+            down: product(&parts[2..], Finish::Plain, output),
+            output,
+        }
+    }
+
+    fn launch(&self, blocks: Option<Address>, pass: &Pass, launches: &mut Vec<Launch>) {
+        self.up.launch(self.input.address, blocks, pass, launches);
+        self.down.launch(self.inner.address, blocks, pass, launches);
+    }
+}
+
+impl Sorted {
+    fn new(op: &Experts, shape: Shape, sink: Sink, lowering: &mut Lowering<'_>) -> Self {
+        use Workspace::{
+            Blocks, Choices, Counts, Operand, RoutedInner, RoutedInput, RoutedOutput, SharedInner,
+            SharedOutput,
+        };
+        let most = Pass::new(volano_program::Kind::Prompt, lowering.tokens);
+        let most_sorted = shape.sorted(&most);
+        let routed = Products::new(
+            &op.routed,
+            op.activation,
+            shape.experts,
+            &most_sorted,
+            [RoutedInput, RoutedInner, RoutedOutput],
+            lowering,
+        );
+        let shared = op.shared.as_ref().map(|shared| {
+            Products::new(
+                shared,
+                op.activation,
+                1,
+                &most,
+                [Operand, SharedInner, SharedOutput],
+                lowering,
+            )
+        });
+        let sort = Kernel::new("experts_sort")
+            .with("COLUMNS", routed.input.stride())
+            .with("WARPS", normalizer_warps(routed.input));
+        let resources = &mut *lowering.resources;
+        Self {
+            route: resources.kernel(shape.define(Kernel::new("experts_route"))),
+            sort: resources.kernel(shape.define(sort)),
+            sum: resources.kernel(shape.define(sink.kernel("experts_sum"))),
+            choices: resources.workspace(Choices, most.tokens * shape.ranks() * CHOICE_BYTES),
+            counts: resources.workspace(Counts, shape.experts * size_of::<u32>()),
+            blocks: resources
+                .workspace(Blocks, (1 + most_sorted.tokens / TOKEN_BLOCKS[0]) * BLOCK_BYTES),
+            routed,
+            shared,
+        }
+    }
+}
+
+impl Direct {
+    /// `None` for the rare shapes that its kernels cannot take.
+    fn new(sorted: &Sorted, shape: Shape, sink: Sink, lowering: &mut Lowering<'_>) -> Option<Self> {
+        let (routed, shared) = (&sorted.routed, sorted.shared.as_ref());
+        if shape.ranks() > MAX_WARPS
+            || shared
+                .into_iter()
+                .chain([routed])
+                .any(|products| products.up.separate_gate.is_some())
+        {
+            return None;
+        }
+        let ups = routed.up.segments.clone().followed_by(shared.map(|shared| &shared.up.segments));
+        let downs =
+            routed.down.segments.clone().followed_by(shared.map(|shared| &shared.down.segments));
+        let (expert_tiles, shared_tiles) =
+            (ups.tiles[0].count(), ups.tiles.get(1).map_or(0, |tiles| tiles.count()));
+        let up =
+            Narrow::new(&ups.tiles, shape.chosen * expert_tiles + shared_tiles, 1, lowering.chip);
+        let down = Narrow::new(&downs.tiles, downs.tiles[0].count(), shape.ranks(), lowering.chip);
+        let (up_spread, down_spread) = (up.spread(1)?, down.spread(shape.ranks())?);
+
+        let width = routed.inner.width.max(shared.map_or(0, |shared| shared.inner.width));
+        let resources = &mut *lowering.resources;
+        let inner = Stored::temporary(
+            resources,
+            Workspace::RoutedInner,
+            Form::Operand,
+            width,
+            FEW_TOKENS * shape.ranks(),
+        );
+        let up =
+            up.shape(ups.kernel("experts_up", inner.sink())).with("EXPERT_TILES", expert_tiles);
+        let down = down
+            .shape(downs.kernel("experts_down", sink))
+            .with("EXPERT_SPANS", downs.tiles[0].spans());
+        let down = down.with("SHARED_SPANS", downs.tiles.get(1).map_or(0, |tiles| tiles.spans()));
+        Some(Self {
+            inner,
+            up: DirectKernel {
+                kernel: resources.kernel(shape.define(up)),
+                spread: up_spread,
+                segments: ups,
+            },
+            down: DirectKernel {
+                kernel: resources.kernel(shape.define(down)),
+                spread: down_spread,
+                segments: downs,
+            },
+        })
+    }
+}
+
+impl Lowered for Mixture {
+    fn launch(&self, pass: &Pass, launches: &mut Vec<Launch>) {
+        let Some(Direct { inner, up, down }) =
+            self.direct.as_ref().filter(|_| pass.tokens <= knob("FEW", FEW_TOKENS))
+        else {
+            return self.launch_sorted(pass, launches);
+        };
+        let start = |kernel: &DirectKernel, sink: Sink| {
+            let launch = kernel
+                .spread
+                .launch(kernel.kernel, pass.tokens)
+                .with(kernel.segments.arguments.iter().copied());
+            launch.with(sink.arguments(pass)).with(self.router)
+        };
+        launches.push(
+            start(up, inner.sink()).with(self.floats).with(arguments![up.spread.weight_stages]),
+        );
+        launches.push(
+            start(down, self.sink).with(arguments![inner.address, down.spread.weight_stages]),
+        );
+    }
+}

@@ -1,0 +1,206 @@
+//! Weights in place, and the kernel that multiplies them by any number of tokens.
+
+use std::fmt;
+
+use volano_program::{Activation, Kind, Linear};
+
+use super::geometry::{Geometry, MAX_WARPS, piece_spans};
+use super::{Lowered, Lowering, elementwise};
+use crate::compiler::Kernel;
+use crate::launch::{Argument, Launch, arguments};
+use crate::pass::{Pass, TOKEN_BLOCKS, token_block};
+use crate::resources::{Address, KernelId, Workspace};
+use crate::tiles::{TILE_ROWS, Tiles};
+use crate::values::{Form, Sink, Stored};
+
+/// What becomes of a product.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Finish {
+    Plain,
+    Capped(f32),
+    /// The two parts are a gate and its partner.
+    Gated(Activation),
+}
+
+/// Its C++ value.
+impl fmt::Display for Finish {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let float = |number: f32| format!("__uint_as_float({}u)", number.to_bits());
+        match *self {
+            Self::Plain => f.write_str("Plain{}"),
+            Self::Capped(cap) => write!(f, "Capped{{{}}}", float(cap)),
+            Self::Gated(Activation::Silu) => f.write_str("Silu{}"),
+            Self::Gated(Activation::Gelu) => f.write_str("Gelu{}"),
+            Self::Gated(Activation::ClampedSilu { limit, slope }) => {
+                write!(f, "ClampedSilu{{{}, {}}}", float(limit), float(slope))
+            }
+        }
+    }
+}
+
+/// Weights on the device, in runs of one encoding.
+#[derive(Clone)]
+pub(super) struct Segments {
+    pub tiles: Vec<Tiles>,
+    pub finish: Finish,
+    /// The kernels' `Segment`s.
+    pub arguments: Vec<Argument>,
+}
+
+impl Segments {
+    /// The kernel `name`, made to read these and to write to `sink`.
+    pub fn kernel(&self, name: &'static str, sink: Sink) -> Kernel {
+        let codecs: Vec<String> = self.tiles.iter().map(|tiles| tiles.codec.to_string()).collect();
+        sink.kernel(name).defining("CODECS", codecs.join(", ")).defining("FINISH", self.finish)
+    }
+
+    /// These and then `others`, for a kernel that picks between them itself.
+    pub fn followed_by(mut self, others: Option<&Self>) -> Self {
+        self.tiles.extend(others.into_iter().flat_map(|others| others.tiles.clone()));
+        self.arguments.extend(others.into_iter().flat_map(|others| &others.arguments));
+        self
+    }
+}
+
+/// What to multiply by, and where the result goes.
+pub(super) struct Recipe<'a> {
+    pub parts: &'a [&'a Linear],
+    pub finish: Finish,
+    pub sink: Sink,
+    /// For a product inside a mixture, how many experts the parts hold.
+    pub experts: Option<usize>,
+    /// The most tokens in a launch, and the most in one of its blocks.
+    pub tokens: usize,
+    pub block: usize,
+}
+
+pub(super) struct Product {
+    pub segments: Segments,
+    pub geometry: Geometry,
+    /// Where the kernels write.
+    pub sink: Sink,
+    /// Applies the activation, where gate and up differ in encoding and so cannot share tiles.
+    pub separate_gate: Option<Box<dyn Lowered>>,
+    /// One for each of the first [`TOKEN_BLOCKS`].
+    kernels: Vec<KernelId>,
+    /// The kernel's `Meeting`.
+    meeting: [Argument; 2],
+}
+
+impl Product {
+    pub fn new(mut recipe: Recipe<'_>, lowering: &mut Lowering<'_>) -> Self {
+        let separate_gate = match (recipe.finish, recipe.parts) {
+            (Finish::Gated(activation), [gate, up])
+                if gate.matrix.encoding != up.matrix.encoding =>
+            {
+                let width = recipe.sink.value.width;
+                let both = Stored::temporary(
+                    lowering.resources,
+                    Workspace::Intermediate,
+                    Form::Floats,
+                    2 * width,
+                    recipe.tokens,
+                );
+                let gate =
+                    elementwise::gate_into(recipe.sink, both, (both, width), activation, lowering);
+                (recipe.finish, recipe.sink) = (Finish::Plain, both.sink());
+                Some(Box::new(gate) as Box<dyn Lowered>)
+            }
+            _ => None,
+        };
+        let segments = place(&recipe, lowering);
+        let mut geometry = Geometry::new(&segments.tiles, lowering.chip);
+        if recipe.experts.is_some() {
+            // A token's experts are work enough for a whole chip.
+            geometry.slices = 1;
+        }
+
+        let resources = &mut *lowering.resources;
+        let kernels =
+            TOKEN_BLOCKS.into_iter().filter(|&block| block <= recipe.block).map(|block| {
+                let kernel = segments.kernel("project_wide", recipe.sink).with("TOKENS", block);
+                resources.kernel(
+                    kernel.with("MAX_WARPS", MAX_WARPS).with("PIECE_SPANS", piece_spans(block)),
+                )
+            });
+        let kernels = kernels.collect();
+        let block = token_block(lowering.generated_tokens);
+        let jobs = if geometry.slices > 1 {
+            geometry.most_jobs() * lowering.generated_tokens.div_ceil(block)
+        } else {
+            0
+        };
+        let meeting = arguments![
+            resources.workspace(
+                Workspace::Partials,
+                jobs * geometry.slices * TILE_ROWS * block * size_of::<f32>()
+            ),
+            resources.workspace(Workspace::Arrivals, jobs * size_of::<u32>()),
+        ];
+        Self { segments, geometry, sink: recipe.sink, separate_gate, kernels, meeting }
+    }
+
+    /// `sorted` says which expert each block of tokens is for.
+    pub fn launch(
+        &self,
+        operand: Address,
+        sorted: Option<Address>,
+        pass: &Pass,
+        launches: &mut Vec<Launch>,
+    ) {
+        let geometry = &self.geometry;
+        let slices = if pass.kind == Kind::Generated { geometry.slices } else { 1 };
+        let spread = geometry.wide(pass, slices, sorted.is_some());
+        let kernel = self.kernels[TOKEN_BLOCKS.partition_point(|&size| size < pass.block)];
+        let launch = self
+            .with_weights(spread.launch(kernel, 1), pass)
+            .with(arguments![operand, sorted])
+            .with(self.meeting);
+        launches.push(launch.with(arguments![
+            spread.groups,
+            slices,
+            geometry.spans,
+            geometry.grain,
+            spread.weight_stages,
+            spread.input_stages
+        ]));
+        self.separate_gate.iter().for_each(|gate| gate.launch(pass, launches));
+    }
+
+    /// Adds the kernels' `Projection`.
+    pub fn with_weights(&self, launch: Launch, pass: &Pass) -> Launch {
+        launch.with(self.segments.arguments.iter().copied()).with(self.sink.arguments(pass))
+    }
+}
+
+fn place(recipe: &Recipe<'_>, lowering: &mut Lowering<'_>) -> Segments {
+    let (resources, experts, output) =
+        (&mut *lowering.resources, recipe.experts.unwrap_or(1), recipe.sink.value);
+    let mut segments = Segments { tiles: Vec::new(), finish: recipe.finish, arguments: Vec::new() };
+    let mut first_output = 0;
+    for parts in recipe.parts.chunk_by(|a, b| a.matrix.encoding == b.matrix.encoding) {
+        let matrices = parts.iter().map(|part| part.matrix.clone()).collect();
+        let tiles = match (recipe.finish, output.form) {
+            // An operand's padding may hold anything, so it is written too.
+            (Finish::Gated(_), Form::Operand) => {
+                Tiles::interleaved(matrices, experts, output.stride())
+            }
+            (Finish::Gated(_), Form::Floats) => Tiles::interleaved(matrices, experts, output.width),
+            _ => Tiles::stacked(matrices, experts),
+        };
+        let weights = resources.tiles(&tiles);
+        let biases: Vec<_> = parts.iter().map(|part| part.bias.as_deref()).collect();
+        let biases =
+            biases.iter().any(Option::is_some).then(|| resources.floats(&tiles.arrange(&biases)));
+        segments.arguments.extend(arguments![
+            weights,
+            weights.plus(tiles.factors_offset()),
+            biases,
+            first_output,
+            tiles.outputs
+        ]);
+        first_output += tiles.outputs;
+        segments.tiles.push(tiles);
+    }
+    segments
+}

@@ -1,0 +1,49 @@
+//! One run of ops over tokens of one kind.
+
+use volano_program::Kind;
+
+/// The sizes of the blocks in which operands hold tokens. Each has its own projection kernel.
+pub(crate) const TOKEN_BLOCKS: [usize; 5] = [8, 16, 32, 64, 128];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pass {
+    pub kind: Kind,
+    pub tokens: usize,
+    /// One of [`TOKEN_BLOCKS`].
+    pub block: usize,
+    /// Where its places start in the step.
+    pub first_place: usize,
+    /// Where the step's rows start, in bytes, and how many there are. Prompt passes use them.
+    pub rows_at: usize,
+    pub rows: usize,
+    /// Whether each token is of a different sequence.
+    pub is_disjoint: bool,
+}
+
+impl Pass {
+    /// Larger passes of generated tokens are padded, so that few graphs serve all sizes.
+    pub fn padded(tokens: usize) -> usize {
+        if tokens <= 8 { tokens } else { tokens.next_multiple_of(8) }
+    }
+
+    pub fn new(kind: Kind, tokens: usize) -> Self {
+        let tokens = if kind == Kind::Generated { Self::padded(tokens) } else { tokens };
+        Self {
+            kind,
+            tokens,
+            block: token_block(tokens),
+            first_place: 0,
+            rows_at: 0,
+            rows: 0,
+            is_disjoint: true,
+        }
+    }
+}
+
+/// The smallest block that holds `tokens`, or else the largest.
+pub(crate) fn token_block(tokens: usize) -> usize {
+    TOKEN_BLOCKS
+        .into_iter()
+        .find(|&block| block >= tokens)
+        .unwrap_or(TOKEN_BLOCKS[TOKEN_BLOCKS.len() - 1])
+}

@@ -1,0 +1,80 @@
+//! Every kernel compiles for every generation. This needs NVRTC, but no GPU.
+
+use std::{collections::BTreeSet, sync::Mutex};
+
+use volano_cuda::Chip;
+use volano_program::reference::Reference;
+use volano_program::{
+    Backend, BackendError, Capacity, Device, Encoding, Footprint, LoadProgress, Program,
+};
+use volano_suite::Decoder;
+
+use super::{A100, H100, RTX_5090};
+
+/// Compiles each program that it is given, and leaves running it to the reference.
+struct Compiler {
+    chip: Chip,
+    kernels: Mutex<BTreeSet<String>>,
+}
+
+impl Compiler {
+    /// More tokens bring in more sizes of the projection kernel.
+    fn compile(&self, program: &Program, prompt_tokens: usize) {
+        let capacity =
+            Capacity { slots: 1, outputs: 1, prompt_tokens, ..Reference.preferred_capacity() };
+        let names = volano_cuda::compile(program, &capacity, self.chip)
+            .unwrap_or_else(|error| panic!("{:?}: {error}", self.chip));
+        self.kernels.lock().unwrap().extend(names.into_iter().map(String::from));
+    }
+}
+
+impl Device for Compiler {
+    fn name(&self) -> String {
+        Reference.name()
+    }
+
+    fn free_memory(&self) -> Result<u64, BackendError> {
+        Reference.free_memory()
+    }
+
+    fn preferred_capacity(&self) -> Capacity {
+        Reference.preferred_capacity()
+    }
+
+    fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
+        Reference.footprint(program, capacity)
+    }
+
+    fn load(
+        &self,
+        program: &Program,
+        capacity: &Capacity,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Backend>, BackendError> {
+        self.compile(program, 1);
+        Reference.load(program, capacity, progress)
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_compiles() {
+    let files = std::fs::read_dir("kernels")
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let kernels: BTreeSet<String> =
+        files.filter_map(|name| name.strip_suffix(".cu").map(String::from)).collect();
+    for chip in [H100, A100, RTX_5090] {
+        let compiler = Compiler { chip, kernels: Mutex::default() };
+        for suite in
+            [volano_suite::encodings, volano_suite::elementwise, volano_suite::attention_variants]
+        {
+            suite(&compiler, 1e-2);
+        }
+        compiler.compile(&Decoder::qwen3_5_35b_a3b(4).program(), 1);
+        compiler.compile(&Decoder::gpt_oss_20b(2).program(), 1);
+        compiler
+            .compile(&Decoder { encoding: Encoding::ALL[2], ..Decoder::default() }.program(), 4096);
+        assert_eq!(compiler.kernels.into_inner().unwrap(), kernels, "{chip:?}");
+    }
+}
