@@ -150,6 +150,11 @@ impl Running {
         if last <= start {
             return Ok(None);
         }
+        let available = cache.window_pages.available();
+        let reach = self.lease.reach(available.saturating_sub(spare).max(1).min(available));
+        if reach <= start {
+            return Err(Shortage::Pages);
+        }
         let scores = unscored.contains(&start);
         let stops = [
             (start < unscored.end && !unscored.is_empty()).then_some(if scores {
@@ -158,9 +163,8 @@ impl Running {
                 unscored.start
             }),
             self.marks.after(start).next().filter(|_| self.layout.is_recurrent),
-            Some(self.lease.reach(cache.window_pages.available().saturating_sub(spare).max(1))),
         ];
-        let last = stops.into_iter().flatten().fold(last, usize::min);
+        let last = stops.into_iter().flatten().fold(last.min(reach), usize::min);
         let end = room.cut(start..last, kind, scores, alignment).ok_or(Shortage::Room)?;
 
         let output = if scores {

@@ -9,7 +9,9 @@ mod step;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use volano_program::{Backend, BackendError, Capacity, Device, LoadProgress, Program, SlotId};
+use volano_program::{
+    Backend, BackendError, Capacity, Device, LoadProgress, Program, SlotId, Step, Timing,
+};
 
 use crate::cache::Cache;
 use crate::job::{Bounds, Job};
@@ -50,6 +52,7 @@ pub struct Scheduler {
     next_rank: u64,
     /// For each sampled step that has not been read, a receipt for each row.
     queued: VecDeque<Vec<Receipt>>,
+    last_step: Step,
 }
 
 impl Scheduler {
@@ -87,6 +90,7 @@ impl Scheduler {
             running: Vec::new(),
             next_rank: 0,
             queued: VecDeque::new(),
+            last_step: Step::default(),
         }
     }
 
@@ -106,6 +110,12 @@ impl Scheduler {
     /// idle. This lines sequences up, so that prefill and decode can be timed apart.
     pub fn run_to(&mut self, horizon: usize) {
         while self.tick_before(horizon) {}
+    }
+
+    /// The last step, and what each kind of op takes in it. This is for after [`Self::run_to`], and
+    /// spoils the replies that the step was part of.
+    pub fn profile(&mut self) -> Result<(&Step, Vec<Timing>), BackendError> {
+        Ok((&self.last_step, self.backend.profile()?))
     }
 
     /// Whether a tick would do nothing.

@@ -31,7 +31,8 @@ impl Scheduler {
         };
         let copies = rows.iter().filter_map(copy).collect();
         let (rows, receipts) = rows.into_iter().unzip();
-        self.backend.forward(&Step { rows })?;
+        self.last_step = Step { rows };
+        self.backend.forward(&self.last_step)?;
         Ok(Some(Forward { receipts, copies }))
     }
 

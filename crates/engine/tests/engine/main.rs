@@ -1,7 +1,12 @@
-//! The engine, on seeded models.
+//! The engine, on seeded models and on a fake device.
 
+mod constraints;
+mod fake;
 mod handle;
 mod plan;
+mod prefix_cache;
 mod rig;
 mod same_answer;
 mod scheduling;
+mod simulation;
+mod watched;

@@ -2,7 +2,7 @@
 
 use volano_engine::{Limits, Plan, PlanError};
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Program, StepError,
+    Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Op, Program, StepError,
 };
 use volano_suite::Decoder;
 
@@ -11,6 +11,8 @@ const LONGEST: usize = 131_072;
 const PREFERRED: Capacity = Capacity {
     slots: 64,
     pages: 4096,
+    window_pages: 2048,
+    snapshots: 32,
     context: 32_768,
     prompt_tokens: 1024,
     outputs: 256,
@@ -18,6 +20,7 @@ const PREFERRED: Capacity = Capacity {
 };
 
 /// Has this many MiB free. Weights take 1000, and a page, a prompt token and an output 1 each.
+/// A window page takes 4, and a recurrent state 20.
 struct Priced(u64);
 
 impl Device for Priced {
@@ -33,9 +36,22 @@ impl Device for Priced {
         PREFERRED
     }
 
-    fn footprint(&self, _: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
-        let scratch = (capacity.prompt_tokens + capacity.outputs) as u64 * MIB;
-        Ok(Footprint { weights: 1000 * MIB, scratch, page: MIB, launches: 1 })
+    fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
+        let attends = |windowed| {
+            let is_one =
+                |op: &Op| matches!(op, Op::Attention(op) if op.window.is_some() == windowed);
+            u64::from(program.ops().iter().any(is_one))
+        };
+        let snapshot = 20 * MIB * u64::from(program.is_recurrent());
+        let rows = (capacity.prompt_tokens + capacity.outputs) as u64;
+        Ok(Footprint {
+            weights: 1000 * MIB,
+            scratch: rows * MIB + capacity.slots as u64 * snapshot,
+            page: attends(false) * MIB,
+            window_page: attends(true) * 4 * MIB,
+            snapshot,
+            launches: 1,
+        })
     }
 
     fn load(
@@ -49,7 +65,15 @@ impl Device for Priced {
 }
 
 fn plan(free: u64, limits: Limits) -> Result<Plan, PlanError> {
-    Plan::new(&Priced(free), &Decoder::default().program(), LONGEST, &limits)
+    plan_for(Decoder::default(), free, limits)
+}
+
+fn plan_for(decoder: Decoder, free: u64, limits: Limits) -> Result<Plan, PlanError> {
+    Plan::new(&Priced(free), &decoder.program(), LONGEST, &limits)
+}
+
+fn only_windows(window: usize) -> Decoder {
+    Decoder { window: Some(window), ..Decoder::default() }
 }
 
 fn memory(mib: u64) -> Limits {
@@ -58,17 +82,44 @@ fn memory(mib: u64) -> Limits {
 
 #[test]
 fn with_memory_to_spare_it_takes_what_the_device_prefers() {
-    assert_eq!(plan(80_000, Limits::default()).unwrap().capacity, PREFERRED);
+    let capacity = |decoder| plan_for(decoder, 80_000, Limits::default()).unwrap().capacity;
+    let dense = Capacity { window_pages: 0, snapshots: 0, ..PREFERRED };
+    assert_eq!(capacity(Decoder::default()), dense);
+    assert_eq!(capacity(Decoder::hybrid()), Capacity { snapshots: 32, ..dense });
+    assert_eq!(capacity(only_windows(1024)), Capacity { window_pages: 2048, ..dense });
 }
 
 #[test]
 fn every_plan_keeps_to_its_budget_and_holds_its_context() {
-    for free in (1330..8000).step_by(37) {
-        let plan = plan(free, Limits::default()).unwrap();
-        assert!(plan.total_bytes() <= plan.budget && plan.budget <= (free - 256) * MIB);
-        assert!(plan.capacity.context <= plan.cache_tokens());
-        assert!((1..=plan.capacity.outputs).contains(&plan.capacity.slots));
+    let windows = [Decoder::windowed(), only_windows(1024), only_windows(20_000)];
+    for decoder in [Decoder::default(), Decoder::hybrid()].into_iter().chain(windows) {
+        let program = decoder.program();
+        for free in (1410..9000).step_by(37) {
+            let plan = Plan::new(&Priced(free), &program, LONGEST, &Limits::default()).unwrap();
+            let Capacity { slots, context, outputs, window_pages, .. } = plan.capacity;
+            assert!(plan.total_bytes() <= plan.budget && plan.budget <= (free - 256) * MIB);
+            assert!(context <= plan.cache_tokens());
+            assert!(
+                program.window().is_none_or(|size| 64 * window_pages >= context.min(size + 63))
+            );
+            assert!((1..=outputs).contains(&slots) && outputs >= program.prompt_alignment());
+        }
     }
+}
+
+#[test]
+fn a_long_context_costs_layers_with_a_window_nothing() {
+    let long = Limits { context: Some(LONGEST), ..memory(2500) };
+    let plan = plan_for(only_windows(1024), 80_000, long).unwrap();
+    assert_eq!((plan.capacity.context, plan.capacity.slots), (LONGEST, 64));
+    assert_eq!(plan.cache_bytes(), 220 * MIB);
+}
+
+#[test]
+fn recurrent_state_leaves_room_for_pages() {
+    let plan = plan_for(Decoder::hybrid(), 80_000, memory(4000)).unwrap();
+    let Capacity { slots, snapshots, pages, .. } = plan.capacity;
+    assert_eq!((slots, snapshots, pages), (50, 8, 560));
 }
 
 #[test]

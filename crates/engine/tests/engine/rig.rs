@@ -1,7 +1,6 @@
-//! A scheduler whose back end is watched, and can be made to fail.
+//! A scheduler whose back end is watched, and the requests and answers of the tests.
 
 use std::{
-    collections::VecDeque,
     iter::repeat_with,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
@@ -9,27 +8,39 @@ use std::{
 
 use volano_engine::{EngineError, Event, Finish, Load, Request, Scheduler, Stream};
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Fault, Mask, Outcome, Program, Sampling, Sequence,
-    SlotId, Step, Token, TokenId, reference::Reference,
+    Backend, Capacity, Device, Program, Sampling, Token, TokenId, reference::Reference,
 };
 use volano_suite::Decoder;
+
+use crate::fake::Fake;
+use crate::watched::{Log, Watched};
 
 pub const ROOMY: Capacity = Capacity {
     slots: 8,
     pages: 64,
+    window_pages: 64,
+    snapshots: 8,
     context: 256,
     prompt_tokens: 256,
     outputs: 64,
     queued_steps: 3,
 };
 
-const EMPTY: Load = Load { waiting: 0, slots: 0, pages: 0, queued_steps: 0 };
+/// A program for the fake device.
+pub fn model(window: Option<usize>, is_recurrent: bool) -> Program {
+    Decoder { window, ..if is_recurrent { Decoder::hybrid() } else { Decoder::default() } }
+        .program()
+}
+
+pub fn tokens(seed: u64, count: usize) -> Vec<TokenId> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    repeat_with(|| rng.u32(..256)).take(count).collect()
+}
 
 /// A request for exactly `reply` tokens after a random prompt.
 pub fn request(seed: u64, prompt: usize, reply: usize) -> Request {
-    let mut rng = fastrand::Rng::with_seed(seed);
     Request {
-        prompt: repeat_with(|| rng.u32(..256)).take(prompt).collect(),
+        prompt: tokens(seed, prompt),
         sampling: Sampling { seed, ..Sampling::default() },
         max_tokens: Some(reply),
         ..Request::default()
@@ -39,6 +50,7 @@ pub fn request(seed: u64, prompt: usize, reply: usize) -> Request {
 /// What a stream has said.
 #[derive(Debug, Default)]
 pub struct Answer {
+    pub cached: Option<usize>,
     pub progress: Vec<usize>,
     pub scores: Vec<Token>,
     pub tokens: Vec<Token>,
@@ -64,6 +76,9 @@ impl FromIterator<Result<Event, EngineError>> for Answer {
         let mut answer = Self::default();
         for event in events {
             match event {
+                Ok(Event::Started { cached_tokens }) => {
+                    assert!(answer.cached.replace(cached_tokens).is_none(), "it starts once");
+                }
                 Ok(Event::Prefill { done, .. }) => answer.progress.push(done),
                 Ok(Event::PromptLogprobs(tokens)) => answer.scores.extend(tokens),
                 Ok(Event::Token(token)) => answer.tokens.push(token),
@@ -75,81 +90,24 @@ impl FromIterator<Result<Event, EngineError>> for Answer {
     }
 }
 
-/// What the back end has seen, and what is to go wrong in it.
-#[derive(Default)]
-pub struct Log {
-    pub steps: Vec<Step>,
-    /// For each step that was read, how many had been submitted by then.
-    pub submitted_when_read: Vec<usize>,
-    /// The step and the row whose error word is set.
-    pub fault_at: Option<(usize, usize)>,
-    /// The step that the device does not survive.
-    pub failure_at: Option<usize>,
-    /// The step that meets a bug in the back end.
-    pub panic_at: Option<usize>,
-}
-
-struct Watched {
-    backend: Box<dyn Backend>,
-    log: Arc<Mutex<Log>>,
-    unsettled: VecDeque<Step>,
-}
-
-impl Backend for Watched {
-    fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError> {
-        let mut rows = self.unsettled.iter().flat_map(|step| &step.rows);
-        assert!(rows.all(|row| row.slot != slot), "{slot:?} is reused while a step names it");
-        self.backend.admit(slot, sequence)
-    }
-
-    fn forward(&mut self, step: &Step) -> Result<(), BackendError> {
-        self.unsettled.push_back(step.clone());
-        let mut owners = std::collections::HashMap::new();
-        for row in self.unsettled.iter().flat_map(|step| &step.rows) {
-            for page in &row.pages {
-                assert_eq!(*owners.entry(page).or_insert(row.slot), row.slot, "{page:?} is shared");
-            }
-        }
-        self.log.lock().unwrap().steps.push(step.clone());
-        self.backend.forward(step)
-    }
-
-    fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {
-        self.backend.sample(masks)
-    }
-
-    fn receive(&mut self) -> Result<Vec<Outcome>, BackendError> {
-        self.unsettled.pop_front();
-        let mut log = self.log.lock().unwrap();
-        let (step, submitted) = (log.submitted_when_read.len(), log.steps.len());
-        log.submitted_when_read.push(submitted);
-        assert_ne!(log.panic_at, Some(step), "a planned panic");
-        let mut outcomes = self.backend.receive()?;
-        if log.failure_at == Some(step) {
-            return Err(BackendError::Device("it fell off the bus".into()));
-        }
-        if let Some((_, row)) = log.fault_at.filter(|at| at.0 == step) {
-            outcomes[row] = Err(Fault::NotFinite);
-        }
-        Ok(outcomes)
-    }
-
-    fn logits(&mut self) -> Result<Vec<f32>, BackendError> {
-        self.backend.logits()
-    }
-}
-
 pub struct Rig {
     pub scheduler: Scheduler,
-    log: Arc<Mutex<Log>>,
+    pub log: Arc<Mutex<Log>>,
 }
 
 impl Rig {
-    pub fn new(device: &dyn Device, program: &Program, capacity: Capacity) -> Self {
-        let backend = device.load(program, &capacity, &|_| {}).unwrap();
+    pub fn over(backend: Box<dyn Backend>, program: &Program, capacity: Capacity) -> Self {
         let log = Arc::<Mutex<Log>>::default();
-        let watched = Watched { backend, log: log.clone(), unsettled: VecDeque::new() };
+        let watched = Watched::new(backend, program, &capacity, log.clone());
         Self { scheduler: Scheduler::new(Box::new(watched), program, &capacity), log }
+    }
+
+    pub fn new(device: &dyn Device, program: &Program, capacity: Capacity) -> Self {
+        Self::over(device.load(program, &capacity, &|_| {}).unwrap(), program, capacity)
+    }
+
+    pub fn fake(program: &Program, capacity: Capacity, kinds_agree: bool) -> Self {
+        Self::over(Box::new(Fake::new(program, capacity, kinds_agree)), program, capacity)
     }
 
     pub fn tiny(capacity: Capacity) -> Self {
@@ -171,7 +129,7 @@ impl Rig {
     /// Runs to the end, at which nothing may be held.
     pub fn drain(&mut self) {
         self.scheduler.run_to(usize::MAX);
-        assert_eq!(self.scheduler.in_use(), EMPTY);
+        assert_eq!(self.scheduler.in_use(), Load::default());
     }
 
     /// Answers requests that arrive `gap` ticks apart.

@@ -1,14 +1,10 @@
 //! What the scheduler puts in its steps, and what it makes of their outcomes.
 
 use volano_engine::{EngineError, FinishReason, Request, RequestError};
-use volano_program::{Ban, Capacity, Fault, Input, Kind, Sampling, Step};
+use volano_program::{Ban, Capacity, Fault, Input, Kind, Sampling};
 
 use crate::rig::{Answer, ROOMY, Rig, request};
-
-fn positions(step: &Step, kind: Kind) -> usize {
-    let inputs = step.rows.iter().map(|row| &row.input);
-    inputs.filter(|input| input.kind() == kind).map(Input::positions).sum()
-}
+use crate::watched::positions;
 
 #[test]
 fn the_next_step_is_submitted_before_a_token_is_read() {
@@ -111,7 +107,7 @@ fn a_long_prompt_joins_in_small_chunks_while_another_request_streams() {
     let depths = log.submitted_when_read.iter().enumerate().map(|(read, sent)| sent - read);
     assert!(depths.take(28).all(|depth| depth == 3), "the queue never drains");
     drop(log);
-    assert_eq!(rig.answer(&request(1, 200, 2)).progress, [200]);
+    assert_eq!(rig.answer(&request(2, 200, 2)).progress, [200]);
 }
 
 /// Only a GPU's arithmetic differs by kind, so answers on the host cannot show this.
@@ -120,7 +116,7 @@ fn the_younger_request_is_pre_empted_and_replays_its_reply_as_generated() {
     let mut rig = Rig::tiny(Capacity { pages: 3, ..ROOMY });
     let answers = rig.answers(&[request(0, 60, 100), request(1, 10, 100)], 0);
     assert_eq!([0, 1].map(|index| answers[index].finish().preemptions), [0, 1]);
-    let total = |kind| rig.log().steps.iter().map(|step| positions(step, kind)).sum::<usize>();
+    let total = |kind| rig.log().positions(kind);
     assert_eq!(total(Kind::Prompt), 60 + 2 * 10);
     assert_eq!(total(Kind::Generated), 2 * 99 + (64 - 10), "its one page is computed twice");
 }
@@ -151,45 +147,4 @@ fn sequences_can_be_lined_up_between_prefill_and_decode() {
     rig.drain();
     let rows: Vec<_> = rig.log().steps[prefill_steps..].iter().map(|s| s.rows.len()).collect();
     assert_eq!(rows, [3; 4]);
-}
-
-/// The rig checks on every step that no slot or page is reused early, and at the end that none leaks.
-#[test]
-fn random_arrivals_and_cancellations_leak_nothing_and_change_no_answer() {
-    let requests: Vec<_> = (0..8)
-        .map(|seed| Request {
-            prompt_logprobs: seed % 3 == 0,
-            ..request(seed, [58, 3, 62, 120][seed as usize % 4], 8 + 2 * seed as usize)
-        })
-        .collect();
-    let expected = Rig::tiny(ROOMY).answers(&requests, 0);
-    let (mut finished, mut preemptions) = (0, 0);
-    for seed in 0..12 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let mut rig = Rig::tiny(Capacity {
-            slots: rng.usize(2..6),
-            pages: rng.usize(3..6),
-            context: 192,
-            prompt_tokens: rng.usize(8..100),
-            outputs: rng.usize(6..40),
-            queued_steps: rng.usize(1..5),
-        });
-        let mut streams = Vec::new();
-        for _ in 0..20 {
-            let index = rng.usize(..requests.len());
-            streams.push((index, rig.submit(requests[index].clone())));
-            rig.ticks(rng.usize(..12));
-            if rng.bool() {
-                streams.remove(rng.usize(streams.len().saturating_sub(4)..streams.len()));
-            }
-        }
-        rig.drain();
-        for (index, stream) in streams {
-            let (answer, expected): (Answer, _) = (stream.collect(), &expected[index]);
-            assert_eq!((&answer.scores, &answer.tokens), (&expected.scores, &expected.tokens));
-            finished += 1;
-            preemptions += answer.finish().preemptions;
-        }
-    }
-    assert!(finished > 50 && preemptions > 0, "{finished} finished, {preemptions} pre-emptions");
 }

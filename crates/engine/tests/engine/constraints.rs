@@ -1,0 +1,97 @@
+//! Rows whose tokens a grammar limits.
+
+use volano_engine::{Constraint, ConstraintError, EngineError, Request};
+use volano_program::{Capacity, TokenId};
+
+use crate::fake::mix;
+use crate::rig::{ROOMY, Rig, request};
+use crate::watched::Call::{Forward, Receive, Sample};
+
+/// Mostly allows one token in 32, and which depends on the whole reply.
+#[derive(Clone)]
+pub struct Grammar {
+    history: u64,
+    /// The tokens that it accepts before it fails.
+    patience: usize,
+}
+
+impl Grammar {
+    pub fn boxed(patience: usize) -> Box<dyn Constraint> {
+        Box::new(Self { history: 1, patience })
+    }
+}
+
+impl Constraint for Grammar {
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, ConstraintError> {
+        Ok((!self.history.is_multiple_of(7)).then(|| vec![1 << (self.history % 32); 8]))
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
+        let tired = || ConstraintError("it is tired".to_owned());
+        self.patience = self.patience.checked_sub(1).ok_or_else(tired)?;
+        self.history = mix([self.history, token.into()]);
+        Ok(())
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
+}
+
+struct Buggy;
+
+impl Constraint for Buggy {
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, ConstraintError> {
+        Ok(None)
+    }
+
+    fn accept(&mut self, _: TokenId) -> Result<(), ConstraintError> {
+        panic!("a planned panic")
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(Self)
+    }
+}
+
+fn constrained(seed: u64, reply: usize, constraint: Box<dyn Constraint>) -> Request {
+    Request { constraint: Some(constraint), ..request(seed, 5, reply) }
+}
+
+#[test]
+fn each_token_obeys_the_mask_that_follows_the_tokens_before_it() {
+    let requests: Vec<_> = (0..4).map(|seed| constrained(seed, 30, Grammar::boxed(30))).collect();
+    for answer in Rig::tiny(ROOMY).answers(&requests, 3) {
+        assert_eq!(answer.finish().generated_tokens, 30);
+        let mut grammar = Grammar::boxed(30);
+        for id in answer.ids() {
+            assert!(grammar.mask().unwrap().is_none_or(|mask| mask[0] == 1 << (id % 32)));
+            grammar.accept(id).unwrap();
+        }
+    }
+}
+
+#[test]
+fn the_host_waits_for_a_token_only_while_the_next_forward_pass_is_queued() {
+    for queued_steps in 2..5 {
+        let mut rig = Rig::tiny(Capacity { queued_steps, ..ROOMY });
+        rig.answers(&[constrained(0, 9, Grammar::boxed(9)), request(1, 5, 9)], 0);
+        let steady = [Forward, Receive, Sample].repeat(8);
+        assert_eq!(rig.log().calls, [&[Forward, Sample], &steady[..], &[Receive]].concat());
+    }
+}
+
+#[test]
+fn a_grammar_that_fails_or_panics_fails_its_request_alone() {
+    let plain = request(2, 5, 10);
+    let requests =
+        [constrained(0, 10, Grammar::boxed(3)), constrained(1, 10, Box::new(Buggy)), plain.clone()];
+    let answers = Rig::tiny(ROOMY).answers(&requests, 0);
+    for (answer, (tokens, cause)) in answers.iter().zip([(4, "it is tired"), (1, "it panicked")]) {
+        assert_eq!(answer.tokens.len(), tokens);
+        assert!(
+            matches!(&answer.end, Some(Err(EngineError::Constraint(error))) if error.0 == cause)
+        );
+    }
+    assert_eq!(answers[2].tokens, Rig::tiny(ROOMY).answer(&plain).tokens);
+}

@@ -1,0 +1,160 @@
+//! A back end that holds the scheduler to the contract, logs what it sees, and can be made to fail.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::{Arc, Mutex},
+};
+
+use volano_program::{
+    Backend, BackendError, Capacity, Fault, Holder, Input, Kind, Mask, Outcome, PAGE_TOKENS,
+    PageId, Program, Row, Sequence, SlotId, Step,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Forward,
+    Sample,
+    Receive,
+}
+
+/// What the back end has seen, and what is to go wrong in it.
+#[derive(Default)]
+pub struct Log {
+    pub calls: Vec<Call>,
+    pub steps: Vec<Step>,
+    /// For each step that was read, how many had been submitted by then.
+    pub submitted_when_read: Vec<usize>,
+    /// The step and the row whose error word is set.
+    pub fault_at: Option<(usize, usize)>,
+    /// The step that the device does not survive.
+    pub failure_at: Option<usize>,
+    /// The step that meets a bug in the back end.
+    pub panic_at: Option<usize>,
+}
+
+impl Log {
+    /// How many positions of this kind have been computed.
+    pub fn positions(&self, kind: Kind) -> usize {
+        self.steps.iter().map(|step| positions(step, kind)).sum()
+    }
+}
+
+pub fn positions(step: &Step, kind: Kind) -> usize {
+    let inputs = step.rows.iter().map(|row| &row.input);
+    inputs.filter(|input| input.kind() == kind).map(Input::positions).sum()
+}
+
+/// The pages of each pool that a row reads, and those of them that it writes.
+struct Access {
+    slot: SlotId,
+    reads: [Vec<PageId>; 2],
+    writes: [Vec<PageId>; 2],
+}
+
+impl Access {
+    fn disturbs(&self, other: &Self) -> bool {
+        let overlap = |pool: usize| self.writes[pool].iter().any(|p| other.reads[pool].contains(p));
+        self.slot != other.slot && (overlap(0) || overlap(1))
+    }
+}
+
+pub struct Watched {
+    backend: Box<dyn Backend>,
+    log: Arc<Mutex<Log>>,
+    window: usize,
+    depth: usize,
+    /// Where each slot's queued rows end.
+    ends: HashMap<SlotId, usize>,
+    unsettled: VecDeque<Vec<Access>>,
+    awaits_sampler: bool,
+}
+
+impl Watched {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        program: &Program,
+        capacity: &Capacity,
+        log: Arc<Mutex<Log>>,
+    ) -> Self {
+        let (window, depth) = (program.window().unwrap_or(1), capacity.queued_steps);
+        let (ends, unsettled) = Default::default();
+        Self { backend, log, window, depth, ends, unsettled, awaits_sampler: false }
+    }
+
+    fn access(&mut self, row: &Row) -> Access {
+        let start = match &row.input {
+            Input::Given(given) => given.position as usize,
+            Input::Fed { .. } => self.ends[&row.slot],
+        };
+        self.ends.insert(row.slot, start + row.input.positions());
+        let from = |pages: &[PageId], position| {
+            pages.get(position / PAGE_TOKENS..).unwrap_or_default().to_vec()
+        };
+        let seen = (start + 1).saturating_sub(self.window);
+        Access {
+            slot: row.slot,
+            reads: [from(&row.pages, 0), from(&row.window_pages, seen)],
+            writes: [from(&row.pages, start), from(&row.window_pages, start)],
+        }
+    }
+}
+
+impl Backend for Watched {
+    fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError> {
+        let mut rows = self.unsettled.iter().flatten();
+        assert!(rows.all(|row| row.slot != slot), "{slot:?} is reused while a step names it");
+        assert!(!self.awaits_sampler, "a sequence is admitted inside a step");
+        self.backend.admit(slot, sequence)
+    }
+
+    fn copy_state(&mut self, from: Holder, to: Holder) -> Result<(), BackendError> {
+        assert!(!self.awaits_sampler, "state is copied inside a step");
+        self.backend.copy_state(from, to)
+    }
+
+    fn forward(&mut self, step: &Step) -> Result<(), BackendError> {
+        assert!(!self.awaits_sampler && self.unsettled.len() < self.depth);
+        self.awaits_sampler = true;
+        let rows: Vec<_> = step.rows.iter().map(|row| self.access(row)).collect();
+        for other in self.unsettled.iter().flatten().chain(&rows) {
+            let clash = rows.iter().any(|row| row.disturbs(other) || other.disturbs(row));
+            assert!(!clash, "a page is written while another sequence's row names it");
+        }
+        self.unsettled.push_back(rows);
+        let mut log = self.log.lock().unwrap();
+        log.calls.push(Call::Forward);
+        log.steps.push(step.clone());
+        self.backend.forward(step)
+    }
+
+    fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {
+        assert!(std::mem::take(&mut self.awaits_sampler));
+        self.log.lock().unwrap().calls.push(Call::Sample);
+        self.backend.sample(masks)
+    }
+
+    fn receive(&mut self) -> Result<Vec<Outcome>, BackendError> {
+        self.unsettled.pop_front();
+        let mut log = self.log.lock().unwrap();
+        let (step, submitted) = (log.submitted_when_read.len(), log.steps.len());
+        log.calls.push(Call::Receive);
+        log.submitted_when_read.push(submitted);
+        assert_ne!(log.panic_at, Some(step), "a planned panic");
+        let mut outcomes = self.backend.receive()?;
+        if log.failure_at == Some(step) {
+            return Err(BackendError::Device("it fell off the bus".into()));
+        }
+        if let Some((_, row)) = log.fault_at.filter(|at| at.0 == step) {
+            outcomes[row] = Err(Fault::NotFinite);
+        }
+        Ok(outcomes)
+    }
+
+    fn logits(&mut self) -> Result<Vec<f32>, BackendError> {
+        self.backend.logits()
+    }
+
+    fn kinds_agree(&self) -> bool {
+        self.backend.kinds_agree()
+    }
+}
