@@ -1,69 +1,46 @@
 //! A loaded program, and the pass through its ops.
 
-use std::{mem, num::NonZeroUsize};
+use std::{
+    mem,
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
 
-use half::f16;
-use memmap2::MmapMut;
 use volano_program::{
-    BackendError, Capacity, Embed, EncodedRows, Footprint, LoadProgress, Noise, Op, Program,
-    Sampling, TokenId, WeightError,
+    BackendError, Capacity, LoadProgress, Noise, Op, Program, Sampling, TokenId,
     host::{Kernels, Span},
 };
 
 use crate::{
-    attention::{Attend, Sheets, Turns},
+    attention::{Attend, Cache, Turns},
+    delta_net::Recurrence,
+    elementwise::{Values, embed, gate, mix, permute, select},
+    experts::{Mixture, Scratch},
     isa::Core,
-    matrix::{Inputs, Layout, Store},
-    memory::reserve,
+    matrix::{Layout, Store},
+    memory::grown,
     pool::Pool,
     project::project,
     sample,
 };
 
-pub(crate) struct Loaded<C> {
+pub(crate) struct Loaded<C: Core> {
     c: C,
     program: Program,
     pool: Pool,
     store: Store<C>,
-    cache: MmapMut,
-    /// One for each attention op.
-    sheets: Vec<Sheets>,
-    /// Each grows to the most tokens that it has held.
-    values: Vec<Vec<f32>>,
-    inputs: Inputs,
+    /// For the layers that see everything, and for those with a window.
+    caches: [Cache; 2],
+    /// One for each DeltaNet op.
+    recurrences: Vec<Recurrence>,
+    /// One for each value.
+    buffers: Vec<Vec<f32>>,
+    /// Projections share the inputs of the first.
+    scratch: [Scratch; 2],
+    op_times: Vec<Duration>,
 }
 
 impl<C: Core> Loaded<C> {
-    pub fn footprint(
-        c: C,
-        program: &Program,
-        capacity: &Capacity,
-    ) -> Result<Footprint, BackendError> {
-        let mut tokens = capacity.prompt_tokens + capacity.outputs;
-        let (mut values, mut inputs, mut launches) = (vec![0; program.widths().len()], 0, 0);
-        for op in program.ops() {
-            check_support(op)?;
-            match op {
-                Op::Select(_) => tokens = capacity.outputs,
-                Op::Attention(_) => launches += 2,
-                Op::Project(op) => {
-                    inputs = inputs.max(tokens * Inputs::token_bytes(program.widths()[op.input.0]));
-                    launches += 1;
-                }
-                _ => {}
-            }
-            let value = op.output().0;
-            values[value] = values[value].max(tokens * program.widths()[value] * size_of::<f32>());
-        }
-        Ok(Footprint {
-            weights: Layout::new(c, program)?.bytes as u64,
-            scratch: (values.iter().sum::<usize>() + inputs) as u64,
-            page: (Sheets::plan(program).1 * size_of::<f16>()) as u64,
-            launches,
-            ..Footprint::default()
-        })
-    }
-
     pub fn new(
         c: C,
         threads: NonZeroUsize,
@@ -71,62 +48,90 @@ impl<C: Core> Loaded<C> {
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Self, BackendError> {
-        program.ops().iter().try_for_each(check_support)?;
         let mut pool = Pool::new(threads).map_err(|error| {
             BackendError::Device(format!("cannot start {threads} threads: {error}").into())
         })?;
-        let (sheets, page) = Sheets::plan(program);
+        let holders = capacity.slots + capacity.snapshots;
+        let recurrences = program.ops().iter().filter_map(|op| match op {
+            Op::DeltaNet(op) => Some(Recurrence::new::<C>(op, holders)),
+            _ => None,
+        });
         Ok(Self {
             c,
             program: program.clone(),
-            cache: reserve(capacity.pages.saturating_mul(page * size_of::<f16>()))?,
-            store: Store::load(Layout::new(c, program)?, &mut pool, progress)?,
+            caches: [
+                Cache::new(program, false, capacity.pages)?,
+                Cache::new(program, true, capacity.window_pages)?,
+            ],
+            recurrences: recurrences.collect::<Result<_, _>>()?,
+            store: Store::load(Layout::new(c, program), &mut pool, progress)?,
             pool,
-            sheets,
-            values: vec![Vec::new(); program.widths().len()],
-            inputs: Inputs::default(),
+            buffers: vec![Vec::new(); program.widths().len()],
+            scratch: Default::default(),
+            op_times: Vec::new(),
         })
     }
 }
 
 impl<C: Core> Kernels for Loaded<C> {
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
-        let Self { c, program, pool, store, cache, sheets, values, inputs } = self;
-        let widths = program.widths();
+        let Self { program, pool, store, caches, recurrences, buffers, scratch, op_times, .. } =
+            self;
+        let (c, widths) = (self.c, program.widths());
         let mut tokens: usize = spans.iter().map(|span| span.tokens.len()).sum();
         let (mut known_turns, mut layer) = (Vec::new(), 0);
+        op_times.clear();
         // The logits are computed in the caller's buffer.
-        mem::swap(logits, &mut values[program.logits().0]);
-        for op in program.ops() {
-            let value = op.output().0;
-            let mut buffer = mem::take(&mut values[value]);
-            let input =
-                op.reads().first().map_or(&[][..], |v| &values[v.0][..tokens * widths[v.0]]);
+        mem::swap(logits, &mut buffers[program.logits().0]);
+        for (index, op) in program.ops().iter().enumerate() {
+            let (start, value) = (Instant::now(), op.output().0);
+            let mut buffer = mem::take(&mut buffers[value]);
+            let values = Values { buffers, widths, tokens };
             if let Op::Select(_) = op {
                 tokens = spans.iter().map(|span| span.outputs).sum();
             }
-            buffer.resize(buffer.len().max(tokens * widths[value]), 0.0);
-            let output = &mut buffer[..tokens * widths[value]];
+            let output = grown(&mut buffer, tokens * widths[value]);
             match op {
-                Op::Embed(op) => embed(op, spans, output)?,
-                Op::Project(op) => project(*c, pool, store, inputs, op, input, output),
+                Op::Embed(op) => embed(op, spans, index == 0, output)?,
+                Op::Project(op) => {
+                    let inputs = &mut scratch[0].inputs;
+                    project(c, pool, store, inputs, op, values.all(op.input), output);
+                }
                 Op::Attention(op) => {
                     let turns = Turns::find(&mut known_turns, pool, &op.rotary, spans);
-                    let attend = Attend { c: *c, op, sheets: sheets[layer], turns, spans, input };
-                    attend.run(pool, bytemuck::cast_slice_mut(cache), output);
+                    let (sheets, cache) = caches[usize::from(op.window.is_some())].open(index);
+                    let input = values.all(op.input);
+                    Attend { c, op, sheets, turns, spans, input }.run(pool, cache, output);
+                }
+                Op::DeltaNet(op) => {
+                    recurrences[layer].run(c, pool, op, spans, values.all(op.input), output);
                     layer += 1;
                 }
-                Op::Select(_) => select(spans, widths[value], input, output),
-                _ => check_support(op)?,
+                Op::Experts(op) => {
+                    let x = if op.input == op.output { &*output } else { values.all(op.input) };
+                    let scores = values.all(op.scores);
+                    Mixture::new(c, pool, store, scratch, op, x, scores).run(pool, output);
+                }
+                Op::Mix(op) => mix(c, pool, op, values, output),
+                Op::Gate(op) => gate(c, pool, op, values, output),
+                Op::Permute(op) => permute(pool, op, values, output),
+                Op::Select(op) => select(spans, widths[value], values.all(op.input), output),
             }
-            values[value] = buffer;
+            buffers[value] = buffer;
+            op_times.push(start.elapsed());
         }
-        mem::swap(logits, &mut values[program.logits().0]);
+        mem::swap(logits, &mut buffers[program.logits().0]);
         logits.truncate(tokens * program.vocabulary());
         Ok(())
     }
 
-    fn copy_state(&mut self, _: usize, _: usize) {}
+    fn op_times(&self) -> &[Duration] {
+        &self.op_times
+    }
+
+    fn copy_state(&mut self, from: usize, to: usize) {
+        self.recurrences.iter_mut().for_each(|recurrence| recurrence.copy(from, to));
+    }
 
     fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
         self.c.run(
@@ -140,60 +145,5 @@ impl<C: Core> Kernels for Loaded<C> {
             #[inline(always)]
             || sample::draw(self.c, scores, sampling, noise),
         )
-    }
-}
-
-fn check_support(op: &Op) -> Result<(), BackendError> {
-    use volano_program::{Activation, Keys, Weights};
-    let supported = match op {
-        Op::Embed(op) => op.scale == 1.0,
-        Op::Project(op) => {
-            op.cap.is_none()
-                && matches!(
-                    op.weights,
-                    Weights::Stacked(_) | Weights::Gated { activation: Activation::Silu, .. }
-                )
-        }
-        Op::Attention(op) => {
-            op.keys == Keys::Own
-                && op.value_norm.is_none()
-                && op.sinks.is_none()
-                && !op.gated
-                && op.window.is_none()
-        }
-        Op::Select(_) => true,
-        _ => false,
-    };
-    let reason = format!("it has no kernel for {op}");
-    supported.then_some(()).ok_or(BackendError::Unsupported {
-        device: "cpu".to_owned(),
-        op: op.name(),
-        reason,
-    })
-}
-
-fn embed(op: &Embed, spans: &[Span<'_>], mut output: &mut [f32]) -> Result<(), WeightError> {
-    let (width, mut row) = (op.table.columns, EncodedRows::default());
-    for span in spans {
-        let vectors;
-        (vectors, output) = output.split_at_mut(span.tokens.len() * width);
-        for (&token, vector) in span.tokens.iter().zip(vectors.chunks_mut(width)) {
-            op.table.read(token as usize..token as usize + 1, &mut row)?;
-            row.decode(op.table.encoding, vector);
-        }
-        for given in span.embeddings {
-            vectors[given.start * width..][..given.vectors.len()].copy_from_slice(&given.vectors);
-        }
-    }
-    Ok(())
-}
-
-fn select(spans: &[Span<'_>], width: usize, input: &[f32], output: &mut [f32]) {
-    let (mut end, mut filled) = (0, 0);
-    for span in spans {
-        let count = span.outputs * width;
-        end += span.tokens.len() * width;
-        output[filled..filled + count].copy_from_slice(&input[end - count..end]);
-        filled += count;
     }
 }

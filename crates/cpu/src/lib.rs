@@ -7,6 +7,10 @@
 #![expect(unsafe_code, reason = "intrinsics, and threads that share an output")]
 
 mod attention;
+mod delta_net;
+mod elementwise;
+mod experts;
+mod footprint;
 mod forward;
 mod isa;
 mod math;
@@ -116,7 +120,7 @@ impl Device for Cpu {
     }
 
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
-        self.loader.footprint(program, capacity)
+        Ok(self.loader.footprint(program, capacity))
     }
 
     fn load(
@@ -133,7 +137,7 @@ impl Device for Cpu {
 trait Loader: Send + Sync {
     fn name(&self) -> &'static str;
 
-    fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError>;
+    fn footprint(&self, program: &Program, capacity: &Capacity) -> Footprint;
 
     fn load(
         &self,
@@ -149,8 +153,8 @@ impl<C: Core> Loader for C {
         C::NAME
     }
 
-    fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
-        Loaded::footprint(*self, program, capacity)
+    fn footprint(&self, program: &Program, capacity: &Capacity) -> Footprint {
+        footprint::of(*self, program, capacity)
     }
 
     fn load(

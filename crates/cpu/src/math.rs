@@ -27,10 +27,74 @@ pub(crate) fn exp<C: Core>(c: C, x: C::Floats) -> C::Floats {
     c.mul(series, c.as_floats(c.shift_left(c.as_words(exponent), 23)))
 }
 
+/// `x * sigmoid(by)`.
 #[inline(always)]
-pub(crate) fn activate<C: Core>(c: C, activation: Activation, x: C::Floats) -> C::Floats {
-    match activation {
-        _ => c.div(x, c.add(c.splat(1.0), exp(c, c.mul(x, c.splat(-1.0))))),
+pub(crate) fn damp<C: Core>(c: C, x: C::Floats, by: C::Floats) -> C::Floats {
+    c.div(x, c.add(c.splat(1.0), exp(c, c.mul(by, c.splat(-1.0)))))
+}
+
+/// [`Activation::apply`] in each lane.
+#[inline(always)]
+pub(crate) fn activate<C: Core>(
+    c: C,
+    activation: Activation,
+    gate: C::Floats,
+    up: C::Floats,
+) -> C::Floats {
+    let (gate, slope, up) = match activation {
+        Activation::Silu => (gate, c.splat(1.0), up),
+        Activation::Gelu => {
+            const SLOPE: f32 = 1.595_769_2;
+            (gate, c.mul_add(c.mul(gate, gate), c.splat(SLOPE * 0.044_715), c.splat(SLOPE)), up)
+        }
+        Activation::ClampedSilu { limit, slope } => {
+            let up = c.max(c.splat(-limit), c.min(c.splat(limit), up));
+            (c.min(c.splat(limit), gate), c.splat(slope), c.add(up, c.splat(1.0)))
+        }
+    };
+    c.mul(damp(c, gate, c.mul(gate, slope)), up)
+}
+
+/// Replaces each of `ups` with its activation by the same element of `gates`.
+#[inline(always)]
+pub(crate) fn activate_all<C: Core>(c: C, activation: Activation, gates: &[f32], ups: &mut [f32]) {
+    for (ups, gates) in ups.chunks_mut(C::LANES).zip(gates.chunks(C::LANES)) {
+        let (gate, up) = (load_padded(c, gates, 0.0), load_padded(c, ups, 0.0));
+        store_clipped(c, activate(c, activation, gate, up), ups);
+    }
+}
+
+/// `cap * tanh(x / cap)`, or NaN if `x` is not finite.
+#[inline(always)]
+pub(crate) fn soft_cap<C: Core>(c: C, cap: f32, x: C::Floats) -> C::Floats {
+    let grown = exp(c, c.mul(x, c.splat(2.0 / cap)));
+    let tanh = c.div(c.add(grown, c.splat(-1.0)), c.add(grown, c.splat(1.0)));
+    c.mul_add(tanh, c.splat(cap), c.mul(x, c.splat(0.0)))
+}
+
+/// Stores as much of a vector as `to` has room for.
+#[inline(always)]
+pub(crate) fn store_clipped<C: Core>(c: C, x: C::Floats, to: &mut [f32]) {
+    if to.len() >= C::LANES {
+        return c.store(x, to);
+    }
+    to.copy_from_slice(&bytemuck::cast_slice(&[x])[..to.len()]);
+}
+
+#[inline(always)]
+pub(crate) fn dot<C: Core>(c: C, a: &[f32], b: &[f32]) -> f32 {
+    let mut sum = c.splat(0.0);
+    for (a, b) in a.chunks(C::LANES).zip(b.chunks(C::LANES)) {
+        sum = c.mul_add(load_padded(c, a, 0.0), load_padded(c, b, 0.0), sum);
+    }
+    c.sum_lanes(sum)
+}
+
+/// `sums += factor * terms`, as far as both reach.
+#[inline(always)]
+pub(crate) fn add_scaled(sums: &mut [f32], factor: f32, terms: &[f32]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += factor * term;
     }
 }
 
@@ -59,12 +123,7 @@ pub(crate) fn largest<C: Core>(c: C, x: &[f32]) -> f32 {
 #[inline(always)]
 pub(crate) fn normalize<C: Core>(c: C, norm: Option<&Norm>, x: &[f32], out: &mut [f32]) {
     let Some(norm) = norm else { return out.copy_from_slice(x) };
-    let mut squares = c.splat(0.0);
-    for x in x.chunks(C::LANES) {
-        let x = load_padded(c, x, 0.0);
-        squares = c.mul_add(x, x, squares);
-    }
-    let factor = (c.sum_lanes(squares) / x.len() as f32 + norm.epsilon).sqrt().recip();
+    let factor = (dot(c, x, x) / x.len() as f32 + norm.epsilon).sqrt().recip();
     for ((out, x), weight) in out.iter_mut().zip(x).zip(&norm.weight) {
         *out = x * factor * weight;
     }

@@ -42,3 +42,9 @@ impl<'a, T> Disjoint<'a, T> {
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
 }
+
+/// The first `len` elements of a buffer that grows to the most that it has held.
+pub(crate) fn grown(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
+    buffer.resize(buffer.len().max(len), 0.0);
+    &mut buffer[..len]
+}

@@ -22,6 +22,11 @@ use std::{
 /// How long a thread spins before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(300);
 
+/// Elements that are not worth handing to another thread.
+pub(crate) const GRAIN: usize = 8192;
+/// More than any machine has cores, and far fewer than would exhaust it.
+const MAX_THREADS: usize = 1024;
+
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
@@ -48,6 +53,10 @@ struct Shared {
 impl Pool {
     /// The calling thread is one of the `threads`.
     pub fn new(threads: NonZeroUsize) -> io::Result<Self> {
+        if threads.get() > MAX_THREADS {
+            let advice = format!("the limit is {MAX_THREADS}, and one for each core is fastest");
+            return Err(io::Error::other(advice));
+        }
         let shared = Arc::new(Shared { threads: threads.get(), ..Shared::default() });
         let mut pool = Self { shared, workers: Vec::new() };
         for _ in 1..threads.get() {

@@ -3,18 +3,17 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use volano_program::{Linear, Project, Weights};
+use volano_program::{Activation, Project, Weights};
 
 use crate::{
     isa::Core,
-    math::activate,
-    matrix::{Inputs, Packed, Products, Store, panels, strip_rows},
+    math::{activate, add_scaled, soft_cap},
+    matrix::{BATCH, Inputs, Packed, Source, Store, Wide, Widened, batches, wide},
     memory::Disjoint,
     pool::Pool,
 };
 
-struct Part<'a, C> {
-    linear: &'a Linear,
+struct Part<'a, C: Core> {
     packed: Packed<'a, C>,
     /// Its first output and first strip, were the parts stacked.
     first_output: usize,
@@ -32,49 +31,51 @@ pub(crate) fn project<C: Core>(
 ) {
     let (mut parts, mut first_output, mut first_strip) = (Vec::new(), 0, 0);
     for linear in op.weights.parts() {
-        let packed = store.get(&linear.matrix);
-        packed.kernel.request(inputs);
-        parts.push(Part { linear, packed, first_output, first_strip });
+        let packed = store.get(linear, 1);
+        packed.kernel().request(inputs);
+        let strips = packed.strips();
+        parts.push(Part { packed, first_output, first_strip });
         first_output += linear.matrix.rows;
-        first_strip += linear.matrix.rows.div_ceil(strip_rows::<C>());
+        first_strip += strips;
     }
-    inputs.prepare(c, pool, op.norm.as_ref(), x, parts[0].linear.matrix.columns);
+    let (width, columns) = (op.weights.width(), op.weights.parts()[0].matrix.columns);
+    let batches: Vec<_> = batches(0..output.len() / width).collect();
+    let source = Source { x, width: columns, norm: op.norm.as_ref(), rows: None };
+    inputs.prepare(c, pool, source, &batches);
 
-    let (strips, gated) = match op.weights {
+    let (strips, activation) = match op.weights {
         Weights::Stacked(_) => (first_strip, None),
-        Weights::Gated { activation, .. } => (first_strip / 2, Some((activation, &parts[1]))),
+        Weights::Gated { activation, .. } => (first_strip / 2, Some(activation)),
     };
-    let width = op.weights.width();
-    let panels: Vec<_> = panels::<C>(output.len() / width).collect();
     let output = Disjoint::new(output);
-    // A strip's panels are consecutive tasks, so its weights come from memory once.
-    pool.run(strips * panels.len(), |tasks| {
-        let (mut products, mut ups) = (Products::zeroed(), Products::zeroed());
+    // A strip's batches are consecutive tasks, so its weights come from memory once.
+    pool.run(strips * batches.len(), |tasks| {
+        let mut room = Room::zeroed();
         c.run(
             #[inline(always)]
             || {
                 for task in tasks {
-                    let (strip, panel) = (task / panels.len(), &panels[task % panels.len()]);
+                    let (strip, batch) = (task / batches.len(), &batches[task % batches.len()]);
                     let part = &parts[parts.partition_point(|part| part.first_strip <= strip) - 1];
                     let strip = strip - part.first_strip;
-                    let rows = part.multiply(c, strip, inputs, panel, &mut products);
-                    if let Some((activation, up)) = gated {
-                        up.multiply(c, strip, inputs, panel, &mut ups);
-                        for (gates, ups) in products.iter_mut().zip(&ups).take(panel.len()) {
-                            for at in (0..strip_rows::<C>()).step_by(C::LANES) {
-                                let gate = activate(c, activation, c.load(&gates[at..]));
-                                c.store(c.mul(gate, c.load(&ups[at..])), &mut gates[at..]);
-                            }
+                    let task = Task { c, inputs, batch, strip, next_strip: strip + 1 };
+                    let products = match activation {
+                        Some(how) => task.gated(&part.packed, &parts[1].packed, how, &mut room),
+                        None => task.linear(&part.packed, &mut room),
+                    };
+                    let rows = part.packed.rows(strip);
+                    for (token, products) in batch.clone().zip(products) {
+                        if let Some(cap) = op.cap {
+                            *products = wide!(t => soft_cap(c, cap, products[t]));
                         }
-                    }
-                    for (token, products) in panel.clone().zip(&products) {
+                        let products = &bytemuck::cast_slice(products)[..rows.len()];
                         let start = token * width + part.first_output;
                         // SAFETY: no other task has both this token and these rows.
                         let output = unsafe { output.part(start + rows.start..start + rows.end) };
                         if op.accumulate {
-                            add(output, products);
+                            add_scaled(output, 1.0, products);
                         } else {
-                            output.copy_from_slice(&products[..rows.len()]);
+                            output.copy_from_slice(products);
                         }
                     }
                 }
@@ -83,32 +84,60 @@ pub(crate) fn project<C: Core>(
     });
 }
 
-impl<C: Core> Part<'_, C> {
-    /// Computes one strip, bias included, and returns its rows.
-    #[inline(always)]
-    fn multiply(
-        &self,
-        c: C,
-        strip: usize,
-        inputs: &Inputs,
-        panel: &Range<usize>,
-        out: &mut Products,
-    ) -> Range<usize> {
-        self.packed.kernel.multiply(c, self.packed.strip(strip), inputs, panel.clone(), out);
-        let first = strip * strip_rows::<C>();
-        let rows = first..self.linear.matrix.rows.min(first + strip_rows::<C>());
-        if let Some(bias) = &self.linear.bias {
-            for out in &mut out[..panel.len()] {
-                add(out, &bias[rows.clone()]);
-            }
-        }
-        rows
-    }
+/// A thread's working memory for one [`Task`] after another.
+#[derive(Zeroable)]
+#[zeroable(bound = "")]
+pub(crate) struct Room<C: Core> {
+    widened: Widened<C>,
+    products: [Wide<C>; BATCH],
+    ups: [Wide<C>; BATCH],
 }
 
-#[inline(always)]
-fn add(sums: &mut [f32], terms: &[f32]) {
-    for (sum, term) in sums.iter_mut().zip(terms) {
-        *sum += term;
+/// One strip and one batch. Its methods give each token's products, bias included.
+pub(crate) struct Task<'a, C> {
+    pub c: C,
+    pub inputs: &'a Inputs,
+    pub batch: &'a Range<usize>,
+    pub strip: usize,
+    /// The strip that this thread is likely to multiply next.
+    pub next_strip: usize,
+}
+
+impl<C: Core> Task<'_, C> {
+    #[inline(always)]
+    pub fn linear<'r>(&self, weights: &Packed<'_, C>, room: &'r mut Room<C>) -> &'r mut [Wide<C>] {
+        let products = &mut room.products[..self.batch.len()];
+        self.multiply(weights, &mut room.widened, products);
+        products
+    }
+
+    #[inline(always)]
+    pub fn gated<'r>(
+        &self,
+        gate: &Packed<'_, C>,
+        up: &Packed<'_, C>,
+        activation: Activation,
+        room: &'r mut Room<C>,
+    ) -> &'r mut [Wide<C>] {
+        let products = &mut room.products[..self.batch.len()];
+        let ups = &mut room.ups[..self.batch.len()];
+        self.multiply(gate, &mut room.widened, products);
+        self.multiply(up, &mut room.widened, ups);
+        for (gate, up) in products.as_flattened_mut().iter_mut().zip(ups.as_flattened()) {
+            *gate = activate(self.c, activation, *gate, *up);
+        }
+        products
+    }
+
+    #[inline(always)]
+    fn multiply(&self, weights: &Packed<'_, C>, widened: &mut Widened<C>, out: &mut [Wide<C>]) {
+        let strip = weights.strip(self.strip, self.next_strip);
+        weights.kernel().multiply(self.c, strip, self.inputs, self.batch, widened, out);
+        if let Some(bias) = weights.bias {
+            let bias = &bias[weights.rows(self.strip)];
+            for out in out {
+                add_scaled(bytemuck::cast_slice_mut(out), 1.0, bias);
+            }
+        }
     }
 }

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 
 use volano_cpu::{Cpu, Isa};
 use volano_program::{
-    Capacity, Device, Encoding, Given, Input, Kind, Output, PAGE_TOKENS, PageId, Program, Row,
-    Sequence, SlotId, Step,
+    Capacity, Device, Encoding, FloatType, Given, Grouped, Input, Kind, Op, Output, PAGE_TOKENS,
+    PageId, Program, Row, Sequence, SlotId, Step,
 };
 use volano_suite::Decoder;
 
@@ -27,17 +27,14 @@ mod portable {
     volano_suite::backend_tests! { device: super::cpu(super::Isa::Portable), tolerance: 2e-2 }
 }
 
-/// Long enough for attention to be split several times.
-const LENGTH: usize = 1300;
-
 /// The bits of the logits that follow a sequence which is fed `chunk` tokens at a time.
-fn last_logits(cpu: &Cpu, program: &Program, kind: Kind, chunk: usize) -> Vec<u32> {
-    let pages = LENGTH.div_ceil(PAGE_TOKENS);
+fn last_logits(cpu: &Cpu, program: &Program, kind: Kind, length: usize, chunk: usize) -> Vec<u32> {
+    let pages = length.div_ceil(PAGE_TOKENS);
     let capacity =
         Capacity { pages, prompt_tokens: chunk, outputs: chunk, ..cpu.preferred_capacity() };
     let mut backend = cpu.load(program, &capacity, &|_| {}).unwrap();
     backend.admit(SlotId(0), &Sequence { budget: u32::MAX, ..Sequence::default() }).unwrap();
-    let tokens: Vec<u32> = (0..LENGTH as u32).map(|i| i * i % 251).collect();
+    let tokens: Vec<u32> = (0..length as u32).map(|i| i * i % 251).collect();
     for (position, tokens) in (0..).step_by(chunk).zip(tokens.chunks(chunk)) {
         let given = Given {
             kind,
@@ -46,8 +43,9 @@ fn last_logits(cpu: &Cpu, program: &Program, kind: Kind, chunk: usize) -> Vec<u3
             embeddings: vec![],
             output: Output::Sample,
         };
-        let pages = (0..pages as u32).map(PageId).collect();
-        let row = Row { slot: SlotId(0), pages, window_pages: vec![], input: Input::Given(given) };
+        let pages: Vec<_> = (0..pages as u32).map(PageId).collect();
+        let window_pages = program.window().map_or(Vec::new(), |_| pages.clone());
+        let row = Row { slot: SlotId(0), pages, window_pages, input: Input::Given(given) };
         backend.forward(&Step { rows: vec![row] }).unwrap();
         backend.sample(&[]).unwrap();
         backend.receive().unwrap().remove(0).unwrap();
@@ -57,14 +55,50 @@ fn last_logits(cpu: &Cpu, program: &Program, kind: Kind, chunk: usize) -> Vec<u3
 
 #[test]
 fn bits_depend_on_neither_threads_nor_kind() {
-    for (encoding, window) in Encoding::ALL.into_iter().zip([None, Some(700)].into_iter().cycle()) {
-        let shape = Decoder { width: 256, heads: 4, feed_forward: 256, ..Decoder::default() };
-        let program = Decoder { encoding, window, ..shape }.program();
+    let wide = Decoder { layers: 1, width: 256, heads: 4, feed_forward: 256, ..Decoder::default() };
+    let encodings = Encoding::ALL.map(|encoding| (Decoder { encoding, ..wide }, 150));
+    // Long enough for attention to be split several times.
+    let long = [
+        Decoder { window: Some(700), ..Decoder::windowed() },
+        Decoder::sparse(),
+        Decoder::hybrid(),
+    ];
+    for (shape, length) in encodings.into_iter().chain(long.map(|shape| (shape, 1300))) {
+        let program = shape.program();
         let bits = |threads, kind, chunk| {
-            last_logits(&Cpu::new(NonZeroUsize::new(threads)), &program, kind, chunk)
+            last_logits(&Cpu::new(NonZeroUsize::new(threads)), &program, kind, length, chunk)
         };
-        let expected = bits(1, Kind::Prompt, LENGTH);
-        assert_eq!(bits(2, Kind::Generated, 1), expected, "{encoding}, a token at a time");
-        assert_eq!(bits(5, Kind::Prompt, 103), expected, "{encoding}, five threads");
+        let expected = bits(1, Kind::Prompt, length);
+        assert_eq!(bits(2, Kind::Generated, 1), expected, "a token at a time: {shape:?}");
+        let chunk = 103_usize.next_multiple_of(program.prompt_alignment());
+        assert_eq!(bits(5, Kind::Prompt, chunk), expected, "five threads: {shape:?}");
     }
+}
+
+#[test]
+fn weights_take_little_more_than_in_a_file() {
+    let bits_in_file = [
+        (Grouped::symmetric(8), 8.5),
+        (Grouped::two_level_affine(2), 2.625),
+        (Grouped::two_level_symmetric(3), 3.4375),
+        (Grouped::two_level_affine(4), 4.5),
+        (Grouped::two_level_symmetric(6), 6.5625),
+        (Grouped::zero_point(4, 128, FloatType::F16), 4.15625),
+    ];
+    for (grouped, bits) in bits_in_file {
+        let shape = Decoder { width: 256, heads: 4, feed_forward: 256, ..Decoder::default() };
+        let program = Decoder { encoding: Encoding::Grouped(grouped), ..shape }.program();
+        let multiplied = program.ops()[1..].iter().flat_map(Op::matrices);
+        let weights: usize = multiplied.map(|matrix| matrix.rows * matrix.columns).sum();
+        let cpu = Cpu::new(None);
+        let bytes = cpu.footprint(&program, &cpu.preferred_capacity()).unwrap().weights;
+        assert!(8.0 * bytes as f64 <= 1.04 * bits * weights as f64, "{grouped:?}");
+    }
+}
+
+#[test]
+fn an_absurd_number_of_threads_is_refused() {
+    let cpu = Cpu::new(NonZeroUsize::new(1_000_000));
+    let loaded = cpu.load(&Decoder::default().program(), &cpu.preferred_capacity(), &|_| {});
+    assert!(loaded.err().unwrap().to_string().contains("the limit is 1024"));
 }

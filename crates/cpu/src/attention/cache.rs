@@ -4,10 +4,35 @@
 //! after another, and then its values, one position after another. That way lanes are outputs in
 //! both of attention's products.
 
-use half::{f16, slice::HalfFloatSliceExt};
-use volano_program::{Attention, Op, PAGE_TOKENS, PageId, Program};
+use std::{collections::HashMap, ops::Range};
 
-use crate::isa::MAX_LANES;
+use half::{f16, slice::HalfFloatSliceExt};
+use memmap2::MmapMut;
+use volano_program::{BackendError, Keys, Op, PAGE_TOKENS, PageId, Program};
+
+use crate::{isa::MAX_LANES, memory::reserve};
+
+/// One pool of pages: that of the layers with a window, or that of the rest.
+pub(crate) struct Cache {
+    sheets: HashMap<usize, Sheets>,
+    memory: MmapMut,
+}
+
+impl Cache {
+    pub fn page_bytes(program: &Program, windowed: bool) -> usize {
+        Sheets::plan(program, windowed).1 * size_of::<f16>()
+    }
+
+    pub fn new(program: &Program, windowed: bool, pages: usize) -> Result<Self, BackendError> {
+        let memory = reserve(pages.saturating_mul(Self::page_bytes(program, windowed)))?;
+        Ok(Self { sheets: Sheets::plan(program, windowed).0, memory })
+    }
+
+    /// The sheets of the op at `index`, and the elements that they lie among.
+    pub fn open(&mut self, index: usize) -> (Sheets, &mut [f16]) {
+        (self.sheets[&index], bytemuck::cast_slice_mut(&mut self.memory))
+    }
+}
 
 /// Where one op's sheets lie in the cache, in elements.
 #[derive(Clone, Copy)]
@@ -20,30 +45,38 @@ pub(crate) struct Sheets {
 }
 
 impl Sheets {
-    /// The sheets of each attention op in turn, and the elements of a page.
-    pub fn plan(program: &Program) -> (Vec<Self>, usize) {
-        let (mut all, mut page) = (Vec::new(), 0);
-        for op in program.ops() {
-            if let Op::Attention(Attention { kv_heads, head_width, .. }) = *op {
-                let value_width = head_width.next_multiple_of(MAX_LANES);
-                let sheets = Self { page: 0, first: page, key_width: head_width, value_width };
-                page += kv_heads * sheets.size();
-                all.push(sheets);
+    /// By op index, the sheets that each attention of one pool reads; and the elements of a page.
+    fn plan(program: &Program, windowed: bool) -> (HashMap<usize, Self>, usize) {
+        let (mut all, mut page, mut first_size) = (HashMap::new(), 0, None);
+        for (index, op) in program.ops().iter().enumerate() {
+            let Op::Attention(op) = op else { continue };
+            if op.window.is_some() != windowed {
+                continue;
             }
+            if let Keys::SharedWith(owner) = op.keys {
+                all.insert(index, all[&owner]);
+                continue;
+            }
+            let value_width = op.head_width.next_multiple_of(MAX_LANES);
+            let sheets = Self { page: 0, first: page, key_width: op.head_width, value_width };
+            page += op.kv_heads * sheets.size();
+            first_size.get_or_insert(sheets.size());
+            all.insert(index, sheets);
         }
         // At a stride of a large power of two, a head's sheets would all compete for the same
         // sets of the processor's cache.
-        if let Some(sheets) = all.first().filter(|sheets| page >= 32 * sheets.size()) {
-            page += sheets.size() * usize::from(page.is_multiple_of(2 * sheets.size()));
+        if let Some(size) = first_size.filter(|size| page >= 32 * size) {
+            page += size * usize::from(page.is_multiple_of(2 * size));
         }
-        (all.into_iter().map(|sheets| Self { page, ..sheets }).collect(), page)
+        all.values_mut().for_each(|sheets| sheets.page = page);
+        (all, page)
     }
 
     fn size(&self) -> usize {
         (self.key_width + self.value_width) * PAGE_TOKENS
     }
 
-    pub fn locate(&self, page: PageId, head: usize) -> std::ops::Range<usize> {
+    pub fn locate(&self, page: PageId, head: usize) -> Range<usize> {
         let start = page.0 as usize * self.page + self.first + head * self.size();
         start..start + self.size()
     }

@@ -15,8 +15,14 @@ use std::{ops::Range, sync::OnceLock};
 use half::f16;
 use volano_program::{Attention, PAGE_TOKENS, PageId, host::Span};
 
-use crate::{isa::Core, math::normalize, memory::Disjoint, pool::Pool};
-pub(crate) use cache::Sheets;
+use crate::{
+    isa::Core,
+    math::{damp, load_padded, normalize, store_clipped},
+    memory::Disjoint,
+    pool::Pool,
+};
+pub(crate) use cache::Cache;
+use cache::Sheets;
 use product::Product;
 pub(crate) use rotary::Turns;
 use softmax::Mix;
@@ -47,8 +53,10 @@ struct Bundle<'a> {
 
 impl<C: Core> Attend<'_, C> {
     pub fn run(&self, pool: &mut Pool, cache: &mut [f16], output: &mut [f32]) {
-        let sheets = Disjoint::new(cache);
-        pool.run(self.op.kv_heads, |heads| heads.for_each(|head| self.remember(head, &sheets)));
+        if self.op.has_cache() {
+            let sheets = Disjoint::new(cache);
+            pool.run(self.op.kv_heads, |heads| heads.for_each(|head| self.remember(head, &sheets)));
+        }
 
         let (cache, output, bundles) = (&*cache, Disjoint::new(output), self.bundles());
         let enough_bundles = bundles.len() >= 4 * pool.threads();
@@ -78,10 +86,11 @@ impl<C: Core> Attend<'_, C> {
         self.op.heads / self.op.kv_heads
     }
 
-    /// One head of the input, counting through queries, keys and values.
+    /// One head of the input, counting through queries, keys, values and gates.
     fn head(&self, token: usize, head: usize) -> &[f32] {
-        let Attention { heads, kv_heads, head_width, .. } = *self.op;
-        &self.input[(token * (heads + 2 * kv_heads) + head) * head_width..][..head_width]
+        let Attention { heads, head_width, gated, .. } = *self.op;
+        let all = self.op.heads_before()[2] + if gated { heads } else { 0 };
+        &self.input[(token * all + head) * head_width..][..head_width]
     }
 
     /// The positions that a token at `position` sees.
@@ -104,7 +113,8 @@ impl<C: Core> Attend<'_, C> {
         let mut bundles = Vec::new();
         for kv_head in 0..self.op.kv_heads {
             let mut first = 0;
-            for Span { position, tokens, pages, .. } in self.spans {
+            for span @ Span { position, tokens, .. } in self.spans {
+                let pages = span.pages_for(self.op);
                 bundles.extend((0..tokens.len()).step_by(size).map(|start| {
                     let tokens = first + start..first + tokens.len().min(start + size);
                     Bundle { kv_head, tokens, position: position + start, pages }
@@ -120,20 +130,28 @@ impl<C: Core> Attend<'_, C> {
         let Self { c, op, .. } = *self;
         let places = self.spans.iter().flat_map(|span| {
             let positions = (span.position..).take(span.tokens.len());
-            positions.map(|position| (span.pages[position / PAGE_TOKENS], position % PAGE_TOKENS))
+            let pages = span.pages_for(op);
+            positions.map(|position| (pages[position / PAGE_TOKENS], position % PAGE_TOKENS))
         });
-        let mut key = vec![0.0; op.head_width];
+        let (mut key, mut value) = (vec![0.0; op.head_width], vec![0.0; op.head_width]);
+        let [keys, values, _] = op.heads_before();
         for (token, (page, place)) in places.enumerate() {
             c.run(
                 #[inline(always)]
                 || {
-                    normalize(c, op.key_norm.as_ref(), self.head(token, op.heads + head), &mut key);
+                    normalize(c, op.key_norm.as_ref(), self.head(token, keys + head), &mut key);
+                    normalize(
+                        c,
+                        op.value_norm.as_ref(),
+                        self.head(token, values + head),
+                        &mut value,
+                    );
                     self.turns.apply(token, &mut key);
                 },
             );
             // SAFETY: a sheet belongs to one head, and each head is one task.
             let sheet = unsafe { cache.part(self.sheets.locate(page, head)) };
-            self.sheets.write(sheet, place, &key, self.head(token, op.heads + op.kv_heads + head));
+            self.sheets.write(sheet, place, &key, &value);
         }
     }
 
@@ -235,13 +253,26 @@ impl<C: Core> Attend<'_, C> {
         c.run(
             #[inline(always)]
             || {
+                if let Some(sinks) = &op.sinks {
+                    for (query, (_, head)) in self.members(bundle).enumerate() {
+                        whole.start_with_sink(query, sinks[head]);
+                    }
+                }
                 for mix in mixes {
                     whole.merge(c, &mix);
                 }
                 for (query, (token, head)) in self.members(bundle).enumerate() {
                     let start = (token * op.heads + head) * op.head_width;
                     // SAFETY: this head of this token is in no other bundle.
-                    whole.finish(query, unsafe { output.part(start..start + op.head_width) });
+                    let output = unsafe { output.part(start..start + op.head_width) };
+                    whole.finish(query, output);
+                    if op.gated {
+                        let gates = self.head(token, op.heads_before()[2] + head);
+                        for (y, gates) in output.chunks_mut(C::LANES).zip(gates.chunks(C::LANES)) {
+                            let gated = damp(c, load_padded(c, y, 0.0), load_padded(c, gates, 0.0));
+                            store_clipped(c, gated, y);
+                        }
+                    }
                 }
             },
         );

@@ -4,7 +4,7 @@ use volano_program::PAGE_TOKENS;
 
 use crate::{
     isa::Core,
-    math::{exp, largest},
+    math::{add_scaled, exp, largest},
 };
 
 /// For each query, what the positions so far add up to.
@@ -22,6 +22,11 @@ impl Mix {
     pub fn new(queries: usize, width: usize) -> Self {
         let (peaks, totals) = (vec![f32::MIN; queries], vec![0.0; queries]);
         Self { peaks, totals, values: vec![0.0; queries * width], width }
+    }
+
+    /// Gives a query that has seen nothing a score that brings no value.
+    pub fn start_with_sink(&mut self, query: usize, score: f32) {
+        (self.peaks[query], self.totals[query]) = (score, 1.0);
     }
 
     /// Turns a query's scores for a page into weights. The caller adds the weighted values.
@@ -59,9 +64,7 @@ impl Mix {
             self.raise_peak(c, query, later.peaks[query]);
             let factor = c.max_lane(exp(c, c.splat(later.peaks[query] - self.peaks[query])));
             self.totals[query] += factor * later.totals[query];
-            for (sum, value) in self.values[query * self.width..].iter_mut().zip(values) {
-                *sum += factor * value;
-            }
+            add_scaled(&mut self.values[query * self.width..], factor, values);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::Core;
+use super::{Core, FP8_IN_F16};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -52,8 +52,13 @@ impl Core for Avx2 {
         fn load_f16(from: &[u8]) -> __m256 {
             _mm256_cvtph_ps(_mm_loadu_si128(from[..16].as_ptr().cast()))
         }
-        fn load_i8(from: &[u8]) -> __m256 {
-            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from[..8].as_ptr())))
+        fn load_bf16(from: &[u8]) -> __m256 {
+            let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
+        }
+        fn load_fp8(from: &[u8]) -> __m256 {
+            let halves = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadu_si64(from[..8].as_ptr())));
+            _mm256_cvtph_ps(_mm_and_si128(halves, _mm_set1_epi16(FP8_IN_F16)))
         }
         fn store(x: __m256, to: &mut [f32]) { _mm256_storeu_ps(to[..8].as_mut_ptr(), x) }
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
@@ -69,6 +74,13 @@ impl Core for Avx2 {
 
         fn splat_word(x: u32) -> __m256i { _mm256_set1_epi32(x as i32) }
         fn load_words(from: &[u8]) -> __m256i { _mm256_loadu_si256(from[..32].as_ptr().cast()) }
+        fn load_i8(from: &[u8]) -> __m256i {
+            _mm256_cvtepi8_epi32(_mm_loadu_si64(from[..8].as_ptr()))
+        }
+        fn to_floats(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
+        fn look_up(table: &[u8; 16], bytes: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*table)), bytes)
+        }
         fn store_bytes(x: __m256i, to: &mut [u8]) {
             let x = _mm256_shuffle_epi8(x, _mm256_set1_epi32(0x0c08_0400));
             let x = _mm_unpacklo_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256::<1>(x));
@@ -85,7 +97,7 @@ impl Core for Avx2 {
 
         // Up to 6 bits, a word is two 16-bit sums. They may wrap on the way, but centred codes
         // bring them back in range. A pair of 8-bit products fits only if it is centred at once.
-        fn dot_origin(sum: __m256) -> u32 {
+        fn dot_origin(sum: __m256, _total: f32) -> u32 {
             let four = _mm_add_ps(_mm256_castps256_ps128(sum), _mm256_extractf128_ps::<1>(sum));
             let pairs = _mm_cvtps_epi32(_mm_sub_ps(_mm_setzero_ps(), _mm_hadd_ps(four, four)));
             _mm_cvtsi128_si32(_mm_packs_epi32(pairs, pairs)).cast_unsigned()

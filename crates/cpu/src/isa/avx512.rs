@@ -2,7 +2,7 @@
 
 use std::arch::{asm, x86_64::*};
 
-use super::{Bf16Dot, Core};
+use super::{Bf16Dot, Core, FP8_IN_F16};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -74,8 +74,14 @@ impl Core for Avx512 {
         fn load_f16(from: &[u8]) -> __m512 {
             _mm512_cvtph_ps(_mm256_loadu_si256(from[..32].as_ptr().cast()))
         }
-        fn load_i8(from: &[u8]) -> __m512 {
-            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast())))
+        fn load_bf16(from: &[u8]) -> __m512 {
+            let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from[..32].as_ptr().cast()));
+            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
+        }
+        fn load_fp8(from: &[u8]) -> __m512 {
+            let halves = _mm256_cvtepi8_epi16(_mm_loadu_si128(from[..16].as_ptr().cast()));
+            let halves = _mm256_slli_epi16::<7>(halves);
+            _mm512_cvtph_ps(_mm256_and_si256(halves, _mm256_set1_epi16(FP8_IN_F16)))
         }
         fn store(x: __m512, to: &mut [f32]) { _mm512_storeu_ps(to[..16].as_mut_ptr(), x) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
@@ -91,6 +97,13 @@ impl Core for Avx512 {
 
         fn splat_word(x: u32) -> __m512i { _mm512_set1_epi32(x as i32) }
         fn load_words(from: &[u8]) -> __m512i { _mm512_loadu_si512(from[..64].as_ptr().cast()) }
+        fn load_i8(from: &[u8]) -> __m512i {
+            _mm512_cvtepi8_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()))
+        }
+        fn to_floats(x: __m512i) -> __m512 { _mm512_cvtepi32_ps(x) }
+        fn look_up(table: &[u8; 16], bytes: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), bytes)
+        }
         fn store_bytes(x: __m512i, to: &mut [u8]) {
             _mm_storeu_si128(to[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(x))
         }
@@ -110,6 +123,5 @@ impl Core for Avx512 {
         fn dot(_bits: usize, sums: __m512i, codes: __m512i, x: __m512i) -> __m512i {
             pinned(_mm512_dpbusd_epi32(sums, codes, x))
         }
-        fn dot_total(_bits: usize, sums: __m512i) -> __m512 { _mm512_cvtepi32_ps(sums) }
     }
 }

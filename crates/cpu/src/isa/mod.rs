@@ -42,10 +42,17 @@ pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
+use crate::math::ROUNDER;
+
 /// The bytes that one prefetch brings in, at least.
 pub(crate) const CACHE_LINE: usize = 64;
 /// The most lanes of any core.
 pub(crate) const MAX_LANES: usize = 16;
+
+/// The bits of an FP8, placed in an f16, read as its value over this.
+pub(crate) const FP8_UNIT: f32 = 256.0;
+/// The bits of that f16 which a sign-extended FP8 fills, once it is shifted left by seven.
+const FP8_IN_F16: i16 = 0xbf80_u16.cast_signed();
 
 /// Proof that a core has [`Core::dot_bf16`].
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +63,7 @@ pub(crate) struct Bf16Dot(());
 /// Loads and stores use the start of their slice, and panic if it is too short.
 pub(crate) trait Core: Copy + Send + Sync + 'static {
     /// A vector of `f32`.
-    type Floats: Copy;
+    type Floats: bytemuck::Pod + Send + Sync;
     /// A vector of 32-bit words, or of four times as many bytes.
     type Words: Copy;
 
@@ -75,7 +82,9 @@ pub(crate) trait Core: Copy + Send + Sync + 'static {
     fn splat(self, x: f32) -> Self::Floats;
     fn load(self, from: &[f32]) -> Self::Floats;
     fn load_f16(self, from: &[u8]) -> Self::Floats;
-    fn load_i8(self, from: &[u8]) -> Self::Floats;
+    fn load_bf16(self, from: &[u8]) -> Self::Floats;
+    /// E4M3 floats in units of [`FP8_UNIT`]. Their NaN reads as a number.
+    fn load_fp8(self, from: &[u8]) -> Self::Floats;
     fn store(self, x: Self::Floats, to: &mut [f32]);
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -93,6 +102,11 @@ pub(crate) trait Core: Copy + Send + Sync + 'static {
 
     fn splat_word(self, x: u32) -> Self::Words;
     fn load_words(self, from: &[u8]) -> Self::Words;
+    fn load_i8(self, from: &[u8]) -> Self::Words;
+    /// The values of signed words.
+    fn to_floats(self, x: Self::Words) -> Self::Floats;
+    /// Replaces each byte, which is under 16, with that entry of the table.
+    fn look_up(self, table: &[u8; 16], bytes: Self::Words) -> Self::Words;
     /// Stores the low byte of each word.
     fn store_bytes(self, x: Self::Words, to: &mut [u8]);
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -100,10 +114,10 @@ pub(crate) trait Core: Copy + Send + Sync + 'static {
     fn shift_left(self, x: Self::Words, bits: usize) -> Self::Words;
     fn shift_right(self, x: Self::Words, bits: usize) -> Self::Words;
 
-    /// What [`Self::dot_start`] must know of an input, given the lanewise sum of its vectors.
+    /// What [`Self::dot_start`] must know of an input, given its sum in each lane and in all.
     #[inline(always)]
-    fn dot_origin(self, sum: Self::Floats) -> u32 {
-        (-self.sum_lanes(sum) as i32).cast_unsigned()
+    fn dot_origin(self, _lanes: Self::Floats, sum: f32) -> u32 {
+        (ROUNDER - sum).to_bits().wrapping_sub(ROUNDER.to_bits())
     }
 
     /// Sums that will take `2^(bits - 1)` off each code, so that codes are centred on zero.
@@ -118,7 +132,10 @@ pub(crate) trait Core: Copy + Send + Sync + 'static {
     -> Self::Words;
 
     /// The value of sums that have seen all of their input.
-    fn dot_total(self, bits: usize, sums: Self::Words) -> Self::Floats;
+    #[inline(always)]
+    fn dot_total(self, _bits: usize, sums: Self::Words) -> Self::Floats {
+        self.to_floats(sums)
+    }
 
     /// Whether this processor has an optional instruction for [`Self::dot_bf16`].
     fn bf16_dot(self) -> Option<Bf16Dot> {

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Core;
+use super::{Core, FP8_IN_F16};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -65,7 +65,12 @@ impl Core for Portable {
         fn load_f16(from: &[u8]) -> Floats {
             f16::from_le_bytes(from.as_chunks().0[i]).to_f32_const()
         }
-        fn load_i8(from: &[u8]) -> Floats { f32::from(from[i] as i8) }
+        fn load_bf16(from: &[u8]) -> Floats {
+            f32::from_bits(u32::from(u16::from_le_bytes(from.as_chunks().0[i])) << 16)
+        }
+        fn load_fp8(from: &[u8]) -> Floats {
+            f16::from_bits((i16::from(from[i] as i8) << 7 & FP8_IN_F16) as u16).to_f32_const()
+        }
         fn add(a: Floats, b: Floats) -> Floats { a[i] + b[i] }
         fn mul(a: Floats, b: Floats) -> Floats { a[i] * b[i] }
         fn div(a: Floats, b: Floats) -> Floats { a[i] / b[i] }
@@ -76,6 +81,11 @@ impl Core for Portable {
         fn as_floats(x: Words) -> Floats { f32::from_bits(x[i]) }
 
         fn load_words(from: &[u8]) -> Words { u32::from_le_bytes(from.as_chunks().0[i]) }
+        fn load_i8(from: &[u8]) -> Words { from[i] as i8 as u32 }
+        fn to_floats(x: Words) -> Floats { x[i] as i32 as f32 }
+        fn look_up(table: &[u8; 16], bytes: Words) -> Words {
+            u32::from_le_bytes(bytes[i].to_le_bytes().map(|byte| table[usize::from(byte & 15)]))
+        }
         fn and(a: Words, b: Words) -> Words { a[i] & b[i] }
         fn or(a: Words, b: Words) -> Words { a[i] | b[i] }
         fn shift_left(x: Words, bits: usize) -> Words { x[i] << bits }
@@ -86,6 +96,5 @@ impl Core for Portable {
             let products = pairs.map(|(code, x)| i32::from(code) * i32::from(x as i8));
             sums[i].wrapping_add_signed(products.sum())
         }
-        fn dot_total(_bits: usize, sums: Words) -> Floats { sums[i] as i32 as f32 }
     }
 }

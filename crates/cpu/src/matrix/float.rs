@@ -1,13 +1,9 @@
 //! Float weights. They are widened and multiplied in f32, unless the core multiplies bf16 itself.
 
-use std::ops::Range;
-
-use volano_program::EncodedRows;
-
 use super::{
-    CHUNK, Decoder, ReadAhead, Sums, TILES,
+    CHUNK, TILES, Wide,
+    decoder::{Decoder, Piece, tiles_at_once},
     input::{Exact, Rounded},
-    tiles_at_once,
 };
 use crate::isa::{Bf16Dot, Core};
 
@@ -16,6 +12,8 @@ pub(super) trait Float: Copy + Send + Sync + 'static {
     const BYTES: usize;
     /// How many of a row's bytes lie together: one weight or both.
     const RUN: usize = Self::BYTES;
+    /// Whether its weights come in groups with a scale.
+    const SCALED: bool = false;
 
     /// The first or the second column of a pair.
     fn widen<C: Core>(c: C, pair: &[u8], column: usize) -> C::Floats;
@@ -61,15 +59,28 @@ impl Float for Bf16 {
 }
 
 #[derive(Clone, Copy)]
+pub(super) struct Fp8;
+
+impl Float for Fp8 {
+    const BYTES: usize = 1;
+    const SCALED: bool = true;
+
+    #[inline(always)]
+    fn widen<C: Core>(c: C, pair: &[u8], column: usize) -> C::Floats {
+        c.load_fp8(&pair[column * C::LANES..])
+    }
+}
+
+#[derive(Clone, Copy)]
 pub(super) struct Floats<F>(pub F);
 
 impl<F: Float> Decoder for Floats<F> {
     type Input = Exact;
-    const COLUMNS: usize = CHUNK;
+    const SOURCE_BYTES: usize = F::BYTES;
     const BYTES: usize = CHUNK * F::BYTES;
 
-    fn pack<C: Core>(rows: &EncodedRows, range: Range<usize>, lane: usize, tile: &mut [u8]) {
-        let runs = rows.codes[range.start * F::BYTES..range.end * F::BYTES].chunks_exact(F::RUN);
+    fn pack<C: Core>(codes: &[u8], lane: usize, tile: &mut [u8]) {
+        let runs = codes.chunks_exact(F::RUN);
         let (whole, rest) = (runs.len(), runs.remainder());
         for (run, vector) in runs.zip(tile.chunks_exact_mut(F::RUN * C::LANES)) {
             vector[lane * F::RUN..][..F::RUN].copy_from_slice(run);
@@ -81,67 +92,100 @@ impl<F: Float> Decoder for Floats<F> {
 
     #[inline(always)]
     fn accumulate<C: Core, const TOKENS: usize>(
-        self,
+        &self,
         c: C,
-        tiles: &[u8],
-        _: usize,
-        ahead: ReadAhead,
+        piece: &Piece<'_, C>,
         x: &[Exact; TOKENS],
-        sums: &mut Sums<C, TOKENS>,
+        stored: &mut [Wide<C>; TOKENS],
     ) {
         let count = const { tiles_at_once::<C>(TOKENS) };
+        let mut sums = load_sums(c, piece, stored);
         for pair in 0..CHUNK / 2 {
-            ahead.fetch(c, pair, CHUNK / 2);
+            piece.ahead.fetch(c, pair, CHUNK / 2);
             for column in 0..2 {
                 let mut weights = [c.splat(0.0); TILES];
                 for (tile, weights) in weights[..count].iter_mut().enumerate() {
                     let start = (tile * CHUNK + 2 * pair) * F::BYTES * C::LANES;
-                    *weights = F::widen(c, &tiles[start..], column);
+                    *weights = F::widen(c, &piece.codes[start..], column);
+                    if F::SCALED {
+                        let scales = piece.scales[4 * pair / CHUNK];
+                        *weights = c.mul(*weights, scales[piece.first_tile + tile]);
+                    }
                 }
-                for token in 0..TOKENS {
-                    let x = c.splat(x[token].0[2 * pair + column]);
+                for (sums, x) in sums.iter_mut().zip(x) {
+                    let x = c.splat(x.0[2 * pair + column]);
                     for tile in 0..count {
-                        sums[tile][token] = c.mul_add(weights[tile], x, sums[tile][token]);
+                        sums[tile] = c.mul_add(weights[tile], x, sums[tile]);
                     }
                 }
             }
         }
+        store_sums(piece, &sums, stored);
     }
 }
 
 /// The tiles of [`Bf16`], multiplied a pair at a time by inputs rounded to bf16.
 impl Decoder for Bf16Dot {
     type Input = Rounded;
-    const COLUMNS: usize = CHUNK;
+    const SOURCE_BYTES: usize = Bf16::BYTES;
     const BYTES: usize = Floats::<Bf16>::BYTES;
 
-    fn pack<C: Core>(rows: &EncodedRows, range: Range<usize>, lane: usize, tile: &mut [u8]) {
-        <Floats<Bf16> as Decoder>::pack::<C>(rows, range, lane, tile);
+    fn pack<C: Core>(codes: &[u8], lane: usize, tile: &mut [u8]) {
+        <Floats<Bf16> as Decoder>::pack::<C>(codes, lane, tile);
     }
 
     #[inline(always)]
     fn accumulate<C: Core, const TOKENS: usize>(
-        self,
+        &self,
         c: C,
-        tiles: &[u8],
-        _: usize,
-        ahead: ReadAhead,
+        piece: &Piece<'_, C>,
         x: &[Rounded; TOKENS],
-        sums: &mut Sums<C, TOKENS>,
+        stored: &mut [Wide<C>; TOKENS],
     ) {
         let count = const { tiles_at_once::<C>(TOKENS) };
+        let mut sums = load_sums(c, piece, stored);
         for pair in 0..CHUNK / 2 {
-            ahead.fetch(c, pair, CHUNK / 2);
+            piece.ahead.fetch(c, pair, CHUNK / 2);
             let mut weights = [c.splat_word(0); TILES];
             for (tile, weights) in weights[..count].iter_mut().enumerate() {
-                *weights = c.load_words(&tiles[(tile * CHUNK / 2 + pair) * 4 * C::LANES..]);
+                *weights = c.load_words(&piece.codes[(tile * CHUNK / 2 + pair) * 4 * C::LANES..]);
             }
-            for token in 0..TOKENS {
-                let x = c.splat_word(x[token].0[pair]);
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = c.splat_word(x.0[pair]);
                 for tile in 0..count {
-                    sums[tile][token] = c.dot_bf16(self, sums[tile][token], weights[tile], x);
+                    sums[tile] = c.dot_bf16(*self, sums[tile], weights[tile], x);
                 }
             }
+        }
+        store_sums(piece, &sums, stored);
+    }
+}
+
+/// The sums of a piece's tiles, at constant indices so that they can stay in registers.
+#[inline(always)]
+fn load_sums<C: Core, const TOKENS: usize>(
+    c: C,
+    piece: &Piece<'_, C>,
+    stored: &[Wide<C>; TOKENS],
+) -> [Wide<C>; TOKENS] {
+    let mut sums = [[c.splat(0.0); TILES]; TOKENS];
+    for (sums, stored) in sums.iter_mut().zip(stored) {
+        for (tile, sum) in sums[..const { tiles_at_once::<C>(TOKENS) }].iter_mut().enumerate() {
+            *sum = stored[piece.first_tile + tile];
+        }
+    }
+    sums
+}
+
+#[inline(always)]
+fn store_sums<C: Core, const TOKENS: usize>(
+    piece: &Piece<'_, C>,
+    sums: &[Wide<C>; TOKENS],
+    stored: &mut [Wide<C>; TOKENS],
+) {
+    for (sums, stored) in sums.iter().zip(stored) {
+        for (tile, sum) in sums[..const { tiles_at_once::<C>(TOKENS) }].iter().enumerate() {
+            stored[piece.first_tile + tile] = *sum;
         }
     }
 }

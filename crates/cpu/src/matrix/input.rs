@@ -6,21 +6,27 @@ use bytemuck::Zeroable;
 use half::bf16;
 use volano_program::Norm;
 
-use super::CHUNK;
+use super::{BATCH, CHUNK};
 use crate::{
     isa::Core,
     math::{ROUNDER, normalize},
     memory::Disjoint,
-    pool::Pool,
+    pool::{GRAIN, Pool},
 };
 
-/// Cuts tokens into panels: as many full ones as fit, then ever smaller powers of two.
-pub(crate) fn panels<C: Core>(tokens: usize) -> impl Iterator<Item = Range<usize>> {
-    let mut end = 0;
+/// Cuts rows of input into batches.
+pub(crate) fn batches(rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    rows.clone().step_by(BATCH).map(move |start| start..rows.end.min(start + BATCH))
+}
+
+/// Cuts a batch into panels: as many full ones as fit, then ever smaller powers of two.
+#[inline(always)]
+pub(super) fn panels<C: Core>(batch: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let mut rest = batch.clone();
     iter::from_fn(move || {
-        let size = 1 << (tokens - end).min(C::SUMS / 2).checked_ilog2()?;
-        end += size;
-        Some(end - size..end)
+        let size = 1 << rest.len().min(C::SUMS / 2).checked_ilog2()?;
+        rest.start += size;
+        Some(rest.start - size..rest.start)
     })
 }
 
@@ -80,11 +86,14 @@ pub(super) struct Quantized {
     /// Signed.
     pub codes: [u8; CHUNK],
     pub scale: f32,
-    /// Of the rounded elements. The weights' offsets multiply it.
-    pub sum: f32,
-    /// The [`Core::dot_origin`] of the whole chunk, and of each half.
-    pub origin: u32,
-    pub half_origins: [u32; 2],
+    /// The [`Core::dot_origin`] of each half, and of the [`Self::WHOLE`].
+    pub origins: [u32; 3],
+    /// Of the rounded elements, likewise. The weights' offsets multiply them.
+    pub sums: [f32; 3],
+}
+
+impl Quantized {
+    pub const WHOLE: usize = 2;
 }
 
 impl Input for Quantized {
@@ -106,10 +115,15 @@ impl Input for Quantized {
             *half = c.add(*half, c.add(rounded, c.splat(-ROUNDER)));
         }
         let whole = c.add(halves[0], halves[1]);
-        let sum = c.sum_lanes(whole);
-        let scale = if sum.is_finite() { largest * (1.0 / 127.0) } else { f32::NAN };
-        let half_origins = [c.dot_origin(halves[0]), c.dot_origin(halves[1])];
-        Self { codes, scale, sum: scale * sum, origin: c.dot_origin(whole), half_origins }
+        let (first, second) = (c.sum_lanes(halves[0]), c.sum_lanes(halves[1]));
+        let scale = if (first + second).is_finite() { largest * (1.0 / 127.0) } else { f32::NAN };
+        let origins = [
+            c.dot_origin(halves[0], first),
+            c.dot_origin(halves[1], second),
+            c.dot_origin(whole, first + second),
+        ];
+        let sums = [scale * first, scale * second, scale * (first + second)];
+        Self { codes, scale, origins, sums }
     }
 
     fn request(inputs: &mut Inputs) {
@@ -153,64 +167,98 @@ impl<I: Input> Form<I> {
 }
 
 impl Inputs {
-    /// The most bytes that a token of `width` elements takes.
-    pub fn token_bytes(width: usize) -> usize {
+    /// The most bytes that a row of `width` elements takes.
+    pub fn row_bytes(width: usize) -> usize {
         width.div_ceil(CHUNK) * (size_of::<Exact>() + size_of::<Rounded>() + size_of::<Quantized>())
     }
 
-    /// Fills the requested forms from the tokens in `x`.
+    /// Fills the requested forms, in rows that are cut into `batches`.
     pub fn prepare<C: Core>(
         &mut self,
         c: C,
         pool: &mut Pool,
-        norm: Option<&Norm>,
-        x: &[f32],
-        width: usize,
+        Source { x, width, norm, rows }: Source<'_>,
+        batches: &[Range<usize>],
     ) {
         let (tokens, chunks) = (x.len() / width, width.div_ceil(CHUNK));
+        let seats = batches.iter().flat_map(panels::<C>).flat_map(|panel| {
+            let (start, stride) = (panel.start * chunks, panel.len());
+            (0..stride).map(move |index| Seat { start: start + index, stride })
+        });
+        let mut seats: Vec<_> = seats.collect();
+        if let Some(rows) = rows {
+            seats = rows.iter().map(|&row| seats[row]).collect();
+        }
         self.chunks_per_token = chunks;
-        let exact = self.exact.room(tokens * chunks);
-        let rounded = self.rounded.room(tokens * chunks);
-        let quantized = self.quantized.room(tokens * chunks);
-        pool.run(panels::<C>(tokens).count(), |tasks| {
+        let exact = self.exact.room(seats.len() * chunks);
+        let rounded = self.rounded.room(seats.len() * chunks);
+        let quantized = self.quantized.room(seats.len() * chunks);
+        let grain = GRAIN.div_ceil(width);
+        pool.run(tokens.div_ceil(grain), |tasks| {
             let mut normed = vec![[0.0; CHUNK]; chunks];
-            for panel in panels::<C>(tokens).take(tasks.end).skip(tasks.start) {
-                let range = panel.start * chunks..panel.end * chunks;
-                // SAFETY: panels do not overlap, and each is one task.
-                let (mut exact, mut rounded, mut quantized) = unsafe {
-                    (
-                        exact.as_ref().map(|all| all.part(range.clone())),
-                        rounded.as_ref().map(|all| all.part(range.clone())),
-                        quantized.as_ref().map(|all| all.part(range)),
-                    )
-                };
-                for (index, token) in panel.clone().enumerate() {
-                    c.run(
-                        #[inline(always)]
-                        || {
-                            let out = &mut normed.as_flattened_mut()[..width];
-                            normalize(c, norm, &x[token * width..][..width], out);
-                            interleave(c, &normed, index, exact.as_deref_mut());
-                            interleave(c, &normed, index, rounded.as_deref_mut());
-                            interleave(c, &normed, index, quantized.as_deref_mut());
-                        },
-                    );
-                }
+            for token in tasks.start * grain..tokens.min(tasks.end * grain) {
+                let seats = &seats[token * seats.len() / tokens..][..seats.len() / tokens];
+                c.run(
+                    #[inline(always)]
+                    || {
+                        let out = &mut normed.as_flattened_mut()[..width];
+                        normalize(c, norm, &x[token * width..][..width], out);
+                        // SAFETY: each row is one token's, and each token is in one task.
+                        unsafe {
+                            seat(c, &normed, seats, exact.as_ref());
+                            seat(c, &normed, seats, rounded.as_ref());
+                            seat(c, &normed, seats, quantized.as_ref());
+                        }
+                    },
+                );
             }
         });
     }
 
-    pub(super) fn panel<I: Input>(&self, panel: &Range<usize>) -> &[I] {
-        &I::all(self)[panel.start * self.chunks_per_token..panel.end * self.chunks_per_token]
+    /// Some `chunks` of a panel.
+    #[inline(always)]
+    pub(super) fn panel<I: Input>(&self, panel: &Range<usize>, chunks: &Range<usize>) -> &[I] {
+        let panel_chunks = &I::all(self)[panel.start * self.chunks_per_token..];
+        &panel_chunks[chunks.start * panel.len()..chunks.end * panel.len()]
     }
 }
 
-/// Writes `x` as token `index` of a panel.
+/// The tokens that [`Inputs`] are made from.
+pub(crate) struct Source<'a> {
+    pub x: &'a [f32],
+    pub width: usize,
+    pub norm: Option<&'a Norm>,
+    /// Every row once: those that the first token fills, then as many for the second, and so on.
+    /// `None` gives each token the row of its own index.
+    pub rows: Option<&'a [usize]>,
+}
+
+/// Where a row's chunks lie in a [`Form`].
+#[derive(Clone, Copy)]
+struct Seat {
+    start: usize,
+    stride: usize,
+}
+
+/// Writes a token to each of its `seats`.
+///
+/// # Safety
+///
+/// No other thread may be using those seats.
 #[inline(always)]
-fn interleave<C: Core, I: Input>(c: C, x: &[[f32; CHUNK]], index: usize, panel: Option<&mut [I]>) {
-    let Some(panel) = panel else { return };
-    let tokens = panel.len() / x.len();
+unsafe fn seat<C: Core, I: Input>(
+    c: C,
+    x: &[[f32; CHUNK]],
+    seats: &[Seat],
+    form: Option<&Disjoint<'_, I>>,
+) {
+    let Some(form) = form else { return };
     for (chunk, x) in x.iter().enumerate() {
-        panel[chunk * tokens + index] = I::new(c, x);
+        let input = I::new(c, x);
+        for Seat { start, stride } in seats {
+            let index = start + chunk * stride;
+            // SAFETY: the caller has this seat alone.
+            unsafe { form.part(index..index + 1)[0] = input };
+        }
     }
 }

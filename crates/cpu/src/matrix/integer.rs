@@ -1,33 +1,35 @@
-//! Integer weights, multiplied by 8-bit inputs.
+//! Weights that are small integers, or indices into a table of them, multiplied by 8-bit inputs.
 //!
-//! One block of a tile holds its codes, then a vector of scales and one of offsets, then a vector
-//! of multiples of each for every group. A *step* is the four codes of each row that one dot
-//! product takes. The eight steps of a chunk are cut into *planes* of 8, 4, 2 or 1 bits, so that
-//! they fill exactly as many vectors as a code has bits.
+//! A *step* is the four codes of each row that one dot product takes. The eight steps of a chunk are
+//! cut into *planes* of 8, 4, 2 or 1 bits, so that they fill exactly as many vectors as a code has
+//! bits.
 
 use std::{
-    ops::Range,
+    array,
     sync::atomic::{Ordering, compiler_fence},
 };
 
-use volano_program::{BLOCK, EncodedRows};
+use volano_program::Code;
 
-use super::{CHUNK, Decoder, ReadAhead, Sums, TILES, input::Quantized, tiles_at_once};
+use super::{
+    CHUNK, TILES, Wide,
+    decoder::{Decoder, Piece, tiles_at_once},
+    factors::unit,
+    input::Quantized,
+};
 use crate::isa::Core;
 
 const STEPS: usize = CHUNK / 4;
 
-/// The parameters are the fields of [`volano_program::IntegerEncoding`]. Without offsets, `zero`
-/// must be the middle code.
+/// Codes of `BITS` that stand for numbers of `VALUE_BITS`, the middle one of which is zero. If the
+/// two widths differ, the numbers are looked up.
 #[derive(Clone, Copy)]
-pub(super) struct Integers<
-    const BITS: usize,
-    const GROUP: usize,
-    const OFFSETS: bool,
-    const TWO_LEVEL: bool,
-> {
-    pub zero: u8,
+pub(super) struct Integers<const BITS: usize, const VALUE_BITS: usize> {
+    table: [u8; 16],
 }
+
+/// Integer sums, by token and tile.
+type Dots<C, const TOKENS: usize> = [[<C as Core>::Words; TILES]; TOKENS];
 
 /// Where a chunk keeps one plane of one step.
 #[derive(Clone, Copy)]
@@ -65,155 +67,135 @@ const fn fields(bits: usize) -> [[Field; PLANES]; STEPS] {
     fields
 }
 
-impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL: bool>
-    Integers<BITS, GROUP, OFFSETS, TWO_LEVEL>
-{
+impl<const BITS: usize, const VALUE_BITS: usize> Integers<BITS, VALUE_BITS> {
+    pub const PLAIN: Self = Self { table: [0; 16] };
     const FIELDS: &[[Field; PLANES]; STEPS] = &fields(BITS);
-    /// Steps that are summed as integers: a chunk, or half of one.
-    const SPAN: usize = {
-        assert!(GROUP >= CHUNK && BITS != 6 || !OFFSETS, "offsets need the sum of half a chunk");
-        if GROUP < CHUNK || BITS == 6 { STEPS / 2 } else { STEPS }
-    };
-    /// A group has a scale, and perhaps an offset.
-    const FACTORS: usize = 1 + OFFSETS as usize;
-    const MULTIPLES: usize = if TWO_LEVEL { BLOCK / GROUP } else { 0 };
-    /// Where each section starts, in bytes a row.
-    const FACTORS_AT: usize = Self::COLUMNS * BITS / 8;
-    const MULTIPLES_AT: usize = Self::FACTORS_AT + 2 * Self::FACTORS;
+
+    pub fn looked_up(code: Code) -> Self {
+        let middle = (1 << (VALUE_BITS - 1)) as f32;
+        Self {
+            table: array::from_fn(|index| (code.value(index as u8) / unit(code) + middle) as u8),
+        }
+    }
 
     #[inline(always)]
-    fn codes<C: Core>(c: C, tile: &[u8], chunk: usize, step: usize) -> C::Words {
+    fn values<C: Core>(&self, c: C, tile: &[u8], step: usize) -> C::Words {
         let mut codes = c.splat_word(0);
         for field in &Self::FIELDS[step] {
-            let stored = c.load_words(&tile[(chunk * BITS + field.vector) * 4 * C::LANES..]);
+            let stored = c.load_words(&tile[field.vector * 4 * C::LANES..]);
             let moved = c.shift_right(stored, field.stored_at.saturating_sub(field.code_at));
             let moved = c.shift_left(moved, field.code_at.saturating_sub(field.stored_at));
             codes = c.or(codes, c.and(moved, c.splat_word(field.mask)));
         }
-        codes
+        if BITS == VALUE_BITS { codes } else { c.look_up(&self.table, codes) }
     }
 
-    /// A group's scale (factor 0) or offset (factor 1).
+    /// Starts sums from one of [`Quantized::origins`].
     #[inline(always)]
-    fn factor<C: Core>(c: C, tile: &[u8], group: usize, factor: usize) -> C::Floats {
-        let of_block = c.load_f16(&tile[(Self::FACTORS_AT + 2 * factor) * C::LANES..]);
-        if !TWO_LEVEL {
-            return of_block;
+    fn start<C: Core, const TOKENS: usize>(
+        c: C,
+        x: &[Quantized; TOKENS],
+        origin: usize,
+    ) -> Dots<C, TOKENS> {
+        let mut dots = [[c.splat_word(0); TILES]; TOKENS];
+        for (dots, x) in dots.iter_mut().zip(x) {
+            *dots = [c.dot_start(VALUE_BITS, x.origins[origin]); TILES];
         }
-        let multiples = Self::MULTIPLES_AT + group * Self::FACTORS + factor;
-        c.mul(of_block, c.load_i8(&tile[multiples * C::LANES..]))
+        dots
     }
 
-    /// Adds one step to the integer `dots`, and moves those to `sums` if it ends a span.
     #[inline(always)]
     fn step<C: Core, const TOKENS: usize>(
-        self,
+        &self,
         c: C,
-        tiles: &[u8],
-        (chunk, step): (usize, usize),
+        piece: &Piece<'_, C>,
+        step: usize,
         x: &[Quantized; TOKENS],
-        dots: &mut [[C::Words; TOKENS]; TILES],
-        sums: &mut Sums<C, TOKENS>,
+        dots: &mut Dots<C, TOKENS>,
     ) {
         let count = const { tiles_at_once::<C>(TOKENS) };
-        let tile_bytes = Self::BYTES * C::LANES;
-        let mut codes = [c.splat_word(0); TILES];
-        for (tile, codes) in codes[..count].iter_mut().enumerate() {
-            *codes = Self::codes(c, &tiles[tile * tile_bytes..], chunk, step);
+        piece.ahead.fetch(c, step, STEPS);
+        let mut values = [c.splat_word(0); TILES];
+        for (tile, values) in values[..count].iter_mut().enumerate() {
+            *values = self.values(c, &piece.codes[tile * Self::BYTES * C::LANES..], step);
         }
-        for (token, x) in x.iter().enumerate() {
-            let origin =
-                if Self::SPAN == STEPS { x.origin } else { x.half_origins[step / Self::SPAN] };
+        for (dots, x) in dots.iter_mut().zip(x) {
             let x = c.splat_word(u32::from_le_bytes(x.codes.as_chunks().0[step]));
-            if step.is_multiple_of(Self::SPAN) {
-                let start = c.dot_start(BITS, origin);
-                for dots in &mut *dots {
-                    dots[token] = start;
-                }
-            }
             for tile in 0..count {
-                dots[tile][token] = c.dot(BITS, dots[tile][token], codes[tile], x);
+                dots[tile] = c.dot(VALUE_BITS, dots[tile], values[tile], x);
             }
         }
         // Without this the compiler starts later steps early, and runs out of registers.
         compiler_fence(Ordering::SeqCst);
-        if !(step + 1).is_multiple_of(Self::SPAN) {
-            return;
-        }
+    }
 
-        let group = (chunk * CHUNK + 4 * step) / GROUP;
-        let middle = c.splat((1 << (BITS - 1)) as f32 - f32::from(self.zero));
-        for tile in 0..count {
-            let bytes = &tiles[tile * tile_bytes..];
-            let scale = Self::factor(c, bytes, group, 0);
-            for (token, x) in x.iter().enumerate() {
-                let sum = &mut sums[tile][token];
-                if OFFSETS {
-                    let offset = c.mul_add(scale, middle, Self::factor(c, bytes, group, 1));
-                    *sum = c.mul_add(offset, c.splat(x.sum), *sum);
-                }
-                let dot = c.mul(c.dot_total(BITS, dots[tile][token]), c.splat(x.scale));
-                *sum = c.mul_add(scale, dot, *sum);
+    /// Scales the `dots` that end with one `half` of a chunk, and adds them to `sums`.
+    #[inline(always)]
+    fn finish<C: Core, const TOKENS: usize>(
+        c: C,
+        piece: &Piece<'_, C>,
+        half: usize,
+        x: &[Quantized; TOKENS],
+        dots: &Dots<C, TOKENS>,
+        sums: &mut [Wide<C>; TOKENS],
+    ) {
+        let count = const { tiles_at_once::<C>(TOKENS) };
+        let mut scales = [c.splat(0.0); TILES];
+        for (tile, scale) in scales[..count].iter_mut().enumerate() {
+            *scale = piece.scales[half][piece.first_tile + tile];
+        }
+        for ((sums, dots), x) in sums.iter_mut().zip(dots).zip(x) {
+            let x = c.splat(x.scale);
+            for tile in 0..count {
+                let dot = c.mul(c.dot_total(VALUE_BITS, dots[tile]), x);
+                let sum = &mut sums[piece.first_tile + tile];
+                *sum = c.mul_add(scales[tile], dot, *sum);
             }
         }
     }
 }
 
-impl<const BITS: usize, const GROUP: usize, const OFFSETS: bool, const TWO_LEVEL: bool> Decoder
-    for Integers<BITS, GROUP, OFFSETS, TWO_LEVEL>
-{
+impl<const BITS: usize, const VALUE_BITS: usize> Decoder for Integers<BITS, VALUE_BITS> {
     type Input = Quantized;
-    const COLUMNS: usize = if TWO_LEVEL { BLOCK } else { GROUP };
-    const BYTES: usize = Self::MULTIPLES_AT + Self::MULTIPLES * Self::FACTORS;
+    const SOURCE_BYTES: usize = 1;
+    const BYTES: usize = CHUNK * BITS / 8;
 
-    fn pack<C: Core>(rows: &EncodedRows, range: Range<usize>, lane: usize, tile: &mut [u8]) {
-        let mut put = |at: usize, bytes: &[u8]| {
-            tile[at * C::LANES + lane * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
-        };
-        let (block, first_group) = (range.start / Self::COLUMNS, range.start / GROUP);
-        for (chunk, codes) in rows.codes[range].as_chunks::<CHUNK>().0.iter().enumerate() {
-            let mut words = [0_u32; BITS];
-            for (codes, fields) in codes.as_chunks().0.iter().zip(Self::FIELDS) {
-                for field in fields {
-                    let bits = (u32::from_le_bytes(*codes) & field.mask) >> field.code_at;
-                    words[field.vector] |= bits << field.stored_at;
-                }
-            }
-            for (vector, word) in words.into_iter().enumerate() {
-                put(4 * (chunk * BITS + vector), &word.to_le_bytes());
+    fn pack<C: Core>(codes: &[u8], lane: usize, tile: &mut [u8]) {
+        let whole = codes.first_chunk().copied().unwrap_or_else(|| {
+            array::from_fn::<_, CHUNK, _>(|column| codes.get(column).copied().unwrap_or(0))
+        });
+        let mut words = [0_u32; BITS];
+        for (codes, fields) in whole.as_chunks().0.iter().zip(Self::FIELDS) {
+            for field in fields {
+                let bits = (u32::from_le_bytes(*codes) & field.mask) >> field.code_at;
+                words[field.vector] |= bits << field.stored_at;
             }
         }
-        put(Self::FACTORS_AT, &half::f16::from_f32(rows.scales[block]).to_le_bytes());
-        if OFFSETS {
-            put(Self::FACTORS_AT + 2, &half::f16::from_f32(rows.offsets[block]).to_le_bytes());
-        }
-        for group in 0..Self::MULTIPLES {
-            let at = Self::MULTIPLES_AT + group * Self::FACTORS;
-            put(at, &rows.scale_multiples[first_group + group].to_le_bytes());
-            if OFFSETS {
-                put(at + 1, &[rows.offset_multiples[first_group + group]]);
-            }
+        for (vector, word) in words.into_iter().enumerate() {
+            tile.as_chunks_mut().0[vector * C::LANES + lane] = word.to_le_bytes();
         }
     }
 
     #[inline(always)]
     fn accumulate<C: Core, const TOKENS: usize>(
-        self,
+        &self,
         c: C,
-        tiles: &[u8],
-        chunk: usize,
-        ahead: ReadAhead,
+        piece: &Piece<'_, C>,
         x: &[Quantized; TOKENS],
-        sums: &mut Sums<C, TOKENS>,
+        sums: &mut [Wide<C>; TOKENS],
     ) {
-        let mut dots = [[c.splat_word(0); TOKENS]; TILES];
+        let in_halves = piece.two_groups || VALUE_BITS == 6;
+        let mut dots = Self::start(c, x, if in_halves { 0 } else { Quantized::WHOLE });
         // The compiler will not unroll a loop this large, and each step's shifts must be constants.
         macro_rules! steps {
-            ($($step:literal)*) => {$(
-                ahead.fetch(c, $step, STEPS);
-                self.step(c, tiles, (chunk, $step), x, &mut dots, sums);
-            )*};
+            ($($step:literal)*) => { $(self.step(c, piece, $step, x, &mut dots);)* };
         }
-        steps!(0 1 2 3 4 5 6 7);
+        steps!(0 1 2 3);
+        if in_halves {
+            Self::finish(c, piece, 0, x, &dots, sums);
+            dots = Self::start(c, x, 1);
+        }
+        steps!(4 5 6 7);
+        Self::finish(c, piece, 1, x, &dots, sums);
     }
 }

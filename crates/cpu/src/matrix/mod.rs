@@ -1,224 +1,199 @@
 //! The matrix kernel, and the layout of the weights that it reads.
 //!
 //! A *tile* is as many rows as a vector has lanes, interleaved so that each lane computes one
-//! output and no sum crosses lanes. A *strip* is [`TILES`] tiles, stored a block of columns at a
-//! time so that it is read as one stream. The kernel multiplies a strip by a *panel* of tokens,
-//! and decodes each weight once for all of them. Every output is summed in column order whatever
-//! the panel's size, so a token's bits do not depend on its neighbours.
+//! output and no sum crosses lanes. A *strip* is [`TILES`] tiles, stored a [`BLOCK`] of columns at a
+//! time so that it is read as one stream: the block's scales and offsets, then its codes a
+//! [`CHUNK`] at a time. The kernel widens a block's scales once for a *batch* of tokens, and decodes
+//! each weight once for a *panel* of those. Every output is summed in one order whatever their
+//! sizes, so a token's bits do not depend on its neighbours.
 
+/// An array with an expression's value for each tile. A closure might not be inlined.
+macro_rules! wide {
+    ($tile:ident => $value:expr) => {
+        [
+            {
+                let $tile = 0;
+                $value
+            },
+            {
+                let $tile = 1;
+                $value
+            },
+            {
+                let $tile = 2;
+                $value
+            },
+            {
+                let $tile = 3;
+                $value
+            },
+        ]
+    };
+}
+pub(crate) use wide;
+
+mod decoder;
+mod factors;
 mod float;
 mod input;
 mod integer;
 mod store;
 
-use std::{hint, ops::Range};
+use std::ops::Range;
 
-use volano_program::{EncodedRows, Encoding, FloatType, Grouped};
+use bytemuck::Zeroable;
+use volano_program::{BLOCK, EncodedRows, Encoding};
 
-use crate::isa::{CACHE_LINE, Core, MAX_LANES};
-use float::Floats;
-pub(crate) use input::{Input, Inputs, panels};
-use integer::Integers;
+use crate::isa::{CACHE_LINE, Core};
+use decoder::{AnyDecoder, Block};
+use factors::Factors;
+pub(crate) use factors::Widened;
+pub(crate) use input::{Inputs, Source, batches};
 pub(crate) use store::{Layout, Packed, Store};
 
 /// Tiles in a strip.
-const TILES: usize = 4;
+pub(crate) const TILES: usize = 4;
 /// Columns in one piece of a token's input.
 const CHUNK: usize = 32;
-/// The most tokens in a panel.
-const MAX_PANEL: usize = 8;
-/// How far ahead of the kernel weights are fetched, at least.
-const READ_AHEAD_BYTES: usize = 4096;
+/// The most tokens in a batch.
+pub(crate) const BATCH: usize = 32;
+/// How far ahead of the kernel weights are fetched.
+const READ_AHEAD_BYTES: usize = 6144;
 
-/// For each token of a panel, an output for each row of a strip.
-pub(crate) type Products = [[f32; TILES * MAX_LANES]; MAX_PANEL];
-
-/// Running sums, by tile and token.
-type Sums<C, const TOKENS: usize> = [[<C as Core>::Floats; TOKENS]; TILES];
+/// A float for each row of a strip.
+pub(crate) type Wide<C> = [<C as Core>::Floats; TILES];
 
 pub(crate) const fn strip_rows<C: Core>() -> usize {
     TILES * C::LANES
 }
 
-/// How many tiles fit in the registers beside `tokens` tokens.
-const fn tiles_at_once<C: Core>(tokens: usize) -> usize {
-    if tokens * TILES <= C::SUMS { TILES } else { C::SUMS.div_ceil(tokens) }
+/// A strip's bytes, and where the thread will read once they end.
+#[derive(Clone, Copy)]
+pub(crate) struct Strip<'a> {
+    pub bytes: &'a [u8],
+    pub next: *const u8,
 }
 
-/// Weights for a decoder to fetch while it works on a chunk. A burst would stall it, so it fetches
-/// them a part at a time.
+impl Strip<'_> {
+    /// What to fetch while working on `part` of this strip.
+    #[inline(always)]
+    fn ahead_of(self, part: &[u8]) -> ReadAhead {
+        let ahead = part.as_ptr().wrapping_add(READ_AHEAD_BYTES);
+        let beyond = ahead.addr().checked_sub(self.bytes.as_ptr_range().end.addr());
+        let start = beyond.map_or(ahead, |beyond| self.next.wrapping_add(beyond));
+        ReadAhead { start, lines: part.len().div_ceil(CACHE_LINE) }
+    }
+}
+
+/// Weights to fetch. A burst would stall a decoder, so it fetches them a part at a time.
 #[derive(Clone, Copy)]
 struct ReadAhead {
     start: *const u8,
-    bytes: usize,
+    lines: usize,
 }
 
 impl ReadAhead {
     #[inline(always)]
     fn fetch<C: Core>(self, c: C, part: usize, parts: usize) {
-        let lines = self.bytes.div_ceil(CACHE_LINE);
-        for line in 0..lines.div_ceil(parts) {
-            let line = part * lines.div_ceil(parts) + line;
-            if line < lines {
-                c.prefetch(self.start.wrapping_add(line * CACHE_LINE));
+        let share = self.lines.div_ceil(parts);
+        for line in 0..share {
+            if part * share + line < self.lines {
+                c.prefetch(self.start.wrapping_add((part * share + line) * CACHE_LINE));
             }
         }
     }
 }
 
-/// How one block of a tile is stored and multiplied.
-trait Decoder: Copy + Send + Sync + 'static {
-    /// The form in which it takes a [`CHUNK`] of a token.
-    type Input: Input;
-    /// Columns in a block: whole chunks.
-    const COLUMNS: usize;
-    /// Bytes that a block takes for each row.
-    const BYTES: usize;
-
-    /// Writes the weights at `range` of `rows`, one block at most, to a lane of a zeroed tile.
-    fn pack<C: Core>(rows: &EncodedRows, range: Range<usize>, lane: usize, tile: &mut [u8]);
-
-    /// Adds the products of one chunk of a block, for [`tiles_at_once`] consecutive `tiles`.
-    fn accumulate<C: Core, const TOKENS: usize>(
-        self,
-        c: C,
-        tiles: &[u8],
-        chunk: usize,
-        ahead: ReadAhead,
-        x: &[Self::Input; TOKENS],
-        sums: &mut Sums<C, TOKENS>,
-    );
+/// Packs and multiplies the strips of one matrix.
+pub(crate) struct Kernel<C: Core> {
+    decoder: Box<dyn AnyDecoder<C>>,
+    factors: Option<Factors>,
+    columns: usize,
 }
 
-/// A [`Decoder`] with its type erased.
-pub(crate) trait Kernel<C>: Send + Sync {
-    fn strip_bytes(&self, columns: usize) -> usize;
+/// Where the parts of a block lie in its strip.
+struct Extent {
+    chunks: Range<usize>,
+    factors: Range<usize>,
+    codes: Range<usize>,
+}
 
-    /// Writes the first `count` of `rows` to a zeroed strip.
-    fn pack(&self, rows: &EncodedRows, count: usize, columns: usize, strip: &mut [u8]);
+impl<C: Core> Kernel<C> {
+    fn new(c: C, encoding: Encoding, columns: usize) -> Self {
+        let factors = match encoding {
+            Encoding::Float(_) => None,
+            Encoding::Grouped(grouped) => Some(Factors(grouped)),
+        };
+        Self { decoder: decoder::of(c, encoding), factors, columns }
+    }
+
+    /// The factors of whole rows come before the first block.
+    fn header_bytes(&self) -> usize {
+        self.factors.map_or(0, Factors::row_bytes) * strip_rows::<C>()
+    }
+
+    fn blocks(&self) -> impl Iterator<Item = Extent> {
+        let (all, chunk_bytes) = (self.columns.div_ceil(CHUNK), self.decoder.chunk_bytes());
+        let mut end = self.header_bytes();
+        (0..all).step_by(BLOCK / CHUNK).map(move |first| {
+            let chunks = first..all.min(first + BLOCK / CHUNK);
+            let mut take = |row_bytes: usize| {
+                end += row_bytes * strip_rows::<C>();
+                end - row_bytes * strip_rows::<C>()..end
+            };
+            let factors = take(self.factors.map_or(0, |factors| factors.bytes(chunks.len())));
+            Extent { factors, codes: take(chunks.len() * chunk_bytes), chunks }
+        })
+    }
+
+    fn strip_bytes(&self) -> usize {
+        self.blocks().last().map_or(0, |block| block.codes.end)
+    }
+
+    /// Writes the `count` of `rows` to a zeroed strip.
+    fn pack(&self, rows: &EncodedRows, count: usize, strip: &mut [u8]) {
+        for Extent { chunks, factors, codes } in self.blocks() {
+            let columns = chunks.start * CHUNK..self.columns.min(chunks.end * CHUNK);
+            for row in 0..count {
+                let weights = row * self.columns + columns.start..row * self.columns + columns.end;
+                self.decoder.pack(&rows.codes, weights.clone(), row, &mut strip[codes.clone()]);
+                if let Some(format) = self.factors {
+                    format.pack::<C>(rows, weights, row, &mut strip[factors.clone()]);
+                }
+            }
+        }
+        if let Some(factors) = self.factors {
+            factors.pack_rows(rows, count, &mut strip[..self.header_bytes()]);
+        }
+    }
 
     /// Asks for the form of input that it multiplies.
-    fn request(&self, inputs: &mut Inputs);
+    pub fn request(&self, inputs: &mut Inputs) {
+        self.decoder.request(inputs);
+    }
 
-    fn multiply(
+    /// Writes the products of a strip and a `batch` of `inputs` to `sums`, one for each token.
+    pub fn multiply(
         &self,
         c: C,
-        strip: &[u8],
+        strip: Strip<'_>,
         inputs: &Inputs,
-        panel: Range<usize>,
-        out: &mut Products,
-    );
-}
-
-fn kernel<C: Core>(c: C, encoding: Encoding) -> Option<Box<dyn Kernel<C>>> {
-    Some(match encoding {
-        Encoding::Float(FloatType::F32) => Box::new(Floats(float::F32)),
-        Encoding::Float(FloatType::F16) => Box::new(Floats(float::F16)),
-        Encoding::Float(FloatType::Bf16) => match c.bf16_dot() {
-            Some(dot) => Box::new(dot),
-            None => Box::new(Floats(float::Bf16)),
-        },
-        Encoding::Grouped(e) => match e {
-            _ if e == Grouped::symmetric(4) => {
-                Box::new(Integers::<4, 32, false, false> { zero: 8 })
-            }
-            _ if e == Grouped::symmetric(5) => {
-                Box::new(Integers::<5, 32, false, false> { zero: 16 })
-            }
-            _ if e == Grouped::symmetric(8) => {
-                Box::new(Integers::<8, 32, false, false> { zero: 128 })
-            }
-            _ if e == Grouped::two_level_affine(4) => {
-                Box::new(Integers::<4, 32, true, true> { zero: 0 })
-            }
-            _ if e == Grouped::two_level_affine(5) => {
-                Box::new(Integers::<5, 32, true, true> { zero: 0 })
-            }
-            _ if e == Grouped::two_level_symmetric(6) => {
-                Box::new(Integers::<6, 16, false, true> { zero: 32 })
-            }
-            _ => return None,
-        },
-    })
-}
-
-impl<C: Core, D: Decoder> Kernel<C> for D {
-    fn strip_bytes(&self, columns: usize) -> usize {
-        columns.div_ceil(D::COLUMNS) * D::BYTES * strip_rows::<C>()
-    }
-
-    fn pack(&self, rows: &EncodedRows, count: usize, columns: usize, strip: &mut [u8]) {
-        for (index, tile) in strip.chunks_exact_mut(D::BYTES * C::LANES).enumerate() {
-            let (column, first_row) = (index / TILES * D::COLUMNS, index % TILES * C::LANES);
-            let width = D::COLUMNS.min(columns - column);
-            for (lane, row) in (first_row..count).take(C::LANES).enumerate() {
-                let start = row * columns + column;
-                D::pack::<C>(rows, start..start + width, lane, tile);
-            }
-        }
-    }
-
-    fn request(&self, inputs: &mut Inputs) {
-        D::Input::request(inputs);
-    }
-
-    fn multiply(
-        &self,
-        c: C,
-        strip: &[u8],
-        inputs: &Inputs,
-        panel: Range<usize>,
-        out: &mut Products,
+        batch: &Range<usize>,
+        widened: &mut Widened<C>,
+        sums: &mut [Wide<C>],
     ) {
-        let x = inputs.panel(&panel);
-        // The guards keep panels that a core never makes from being compiled.
-        match panel.len() {
-            8 if const { C::SUMS >= 16 } => multiply::<C, D, 8>(c, *self, strip, x, out),
-            4 if const { C::SUMS >= 8 } => multiply::<C, D, 4>(c, *self, strip, x, out),
-            2 => multiply::<C, D, 2>(c, *self, strip, x, out),
-            _ => multiply::<C, D, 1>(c, *self, strip, x, out),
+        sums.fill(Zeroable::zeroed());
+        for Extent { chunks, factors, codes } in self.blocks() {
+            if let Some(format) = self.factors {
+                format.widen(c, strip, &strip.bytes[factors], chunks.len(), widened);
+                format.add_offsets(c, widened, inputs, batch, &chunks, sums);
+            }
+            let group_shift = self.factors.map_or(0, Factors::group_shift);
+            let block = Block { strip, codes: &strip.bytes[codes], chunks, widened, group_shift };
+            self.decoder.multiply(c, &block, inputs, batch, sums);
+        }
+        if let Some(factors) = self.factors {
+            factors.finish(c, &strip.bytes[..self.header_bytes()], sums);
         }
     }
-}
-
-fn multiply<C: Core, D: Decoder, const TOKENS: usize>(
-    c: C,
-    decoder: D,
-    strip: &[u8],
-    x: &[D::Input],
-    out: &mut Products,
-) {
-    c.run(
-        #[inline(always)]
-        || {
-            let tiles = const { tiles_at_once::<C>(TOKENS) };
-            let (tile_bytes, chunks) = (D::BYTES * C::LANES, D::COLUMNS / CHUNK);
-            let block_bytes = TILES * tile_bytes;
-            let chunk_bytes = tiles * tile_bytes / chunks;
-            // A block's tiles are read side by side, so fetching stays whole blocks ahead.
-            let distance = READ_AHEAD_BYTES.next_multiple_of(block_bytes);
-            let mut passes = [[[c.splat(0.0); TOKENS]; TILES]; TILES];
-            let x = x.as_chunks::<TOKENS>().0.chunks_exact(chunks);
-            for (block, x) in strip.chunks_exact(block_bytes).zip(x) {
-                for (pass, sums) in passes[..TILES / tiles].iter_mut().enumerate() {
-                    if tiles < TILES {
-                        // With its address out, the array stays in memory, and leaves the registers
-                        // to the decoder.
-                        hint::black_box(&mut *sums);
-                    }
-                    let block = &block[pass * tiles * tile_bytes..][..tiles * tile_bytes];
-                    for (chunk, x) in (0..chunks).zip(x) {
-                        let start = block.as_ptr().wrapping_add(distance + chunk * chunk_bytes);
-                        let ahead = ReadAhead { start, bytes: chunk_bytes };
-                        decoder.accumulate(c, block, chunk, ahead, x, sums);
-                    }
-                }
-            }
-            for tile in 0..TILES {
-                for (sum, out) in passes[tile / tiles][tile % tiles].iter().zip(&mut *out) {
-                    c.store(*sum, &mut out[tile * C::LANES..]);
-                }
-            }
-        },
-    );
 }

@@ -3,71 +3,101 @@
 use std::{collections::HashMap, ops::Range, sync::Mutex};
 
 use memmap2::MmapMut;
-use volano_program::{BackendError, EncodedRows, LoadProgress, Matrix, Op, Program, WeightError};
+use volano_program::{
+    BackendError, EncodedRows, Linear, LoadProgress, Matrix, Op, Program, WeightError,
+};
 
-use super::{Kernel, kernel, strip_rows};
+use super::{Kernel, Strip, strip_rows};
 use crate::{
+    experts::feed_forwards,
     isa::Core,
     memory::reserve,
     pool::{Pool, lock},
 };
 
 /// Where each matrix that is multiplied goes. Tied ones go once.
-pub(crate) struct Layout<C> {
+pub(crate) struct Layout<C: Core> {
     places: Vec<Place<C>>,
-    by_identity: HashMap<usize, usize>,
+    /// By a matrix's identity and the number of its experts.
+    indices: HashMap<(usize, usize), usize>,
     pub bytes: usize,
 }
 
-struct Place<C> {
+struct Place<C: Core> {
     matrix: Matrix,
-    kernel: Box<dyn Kernel<C>>,
+    kernel: Kernel<C>,
+    /// Those of one expert, which has strips of its own. A dense matrix is one expert.
+    rows: usize,
     strip_bytes: usize,
     bytes: Range<usize>,
 }
 
 impl<C: Core> Layout<C> {
-    pub fn new(c: C, program: &Program) -> Result<Self, BackendError> {
-        let mut layout = Self { places: Vec::new(), by_identity: HashMap::new(), bytes: 0 };
-        // An embedding reads its few rows from their source.
-        for op in program.ops().iter().filter(|op| !matches!(op, Op::Embed(_))) {
-            for matrix in op.matrices() {
-                if layout.by_identity.contains_key(&matrix.identity()) {
-                    continue;
+    pub fn new(c: C, program: &Program) -> Self {
+        let mut layout = Self { places: Vec::new(), indices: HashMap::new(), bytes: 0 };
+        for op in program.ops() {
+            match op {
+                // An embedding reads its few rows from their source.
+                Op::Embed(_) => {}
+                Op::Experts(op) => {
+                    for (weights, experts) in feed_forwards(op) {
+                        weights
+                            .parts()
+                            .iter()
+                            .for_each(|part| layout.add(c, &part.matrix, experts));
+                    }
                 }
-                let kernel =
-                    kernel(c, matrix.encoding).ok_or_else(|| BackendError::Unsupported {
-                        device: "cpu".to_owned(),
-                        op: op.name(),
-                        reason: format!("it has no kernel for {} weights", matrix.encoding),
-                    })?;
-                let strip_bytes = kernel.strip_bytes(matrix.columns);
-                let size = matrix.rows.div_ceil(strip_rows::<C>()).saturating_mul(strip_bytes);
-                let bytes = layout.bytes..layout.bytes.saturating_add(size);
-                layout.bytes = bytes.end;
-                layout.by_identity.insert(matrix.identity(), layout.places.len());
-                layout.places.push(Place { matrix: matrix.clone(), kernel, strip_bytes, bytes });
+                _ => op.matrices().into_iter().for_each(|matrix| layout.add(c, matrix, 1)),
             }
         }
-        Ok(layout)
+        layout
+    }
+
+    fn add(&mut self, c: C, matrix: &Matrix, experts: usize) {
+        self.indices.entry((matrix.identity(), experts)).or_insert_with(|| {
+            let kernel = Kernel::new(c, matrix.encoding, matrix.columns);
+            let (rows, strip_bytes) = (matrix.rows / experts, kernel.strip_bytes());
+            let size = (experts * rows.div_ceil(strip_rows::<C>())).saturating_mul(strip_bytes);
+            let bytes = self.bytes..self.bytes.saturating_add(size);
+            self.bytes = bytes.end;
+            self.places.push(Place { matrix: matrix.clone(), kernel, rows, strip_bytes, bytes });
+            self.places.len() - 1
+        });
     }
 }
 
-pub(crate) struct Store<C> {
+pub(crate) struct Store<C: Core> {
     layout: Layout<C>,
     memory: MmapMut,
 }
 
-/// One matrix of a [`Store`].
-pub(crate) struct Packed<'a, C> {
-    pub kernel: &'a dyn Kernel<C>,
+/// One [`Linear`] of a [`Store`].
+pub(crate) struct Packed<'a, C: Core> {
+    place: &'a Place<C>,
     bytes: &'a [u8],
-    strip_bytes: usize,
+    pub bias: Option<&'a [f32]>,
 }
 
-impl<C> Packed<'_, C> {
-    pub fn strip(&self, index: usize) -> &[u8] {
-        &self.bytes[index * self.strip_bytes..][..self.strip_bytes]
+impl<C: Core> Packed<'_, C> {
+    pub fn kernel(&self) -> &Kernel<C> {
+        &self.place.kernel
+    }
+
+    /// Those of one expert.
+    pub fn strips(&self) -> usize {
+        self.place.strips()
+    }
+
+    /// The rows of the matrix that a strip holds. Strips are counted through all experts.
+    pub fn rows(&self, strip: usize) -> Range<usize> {
+        self.place.rows(strip)
+    }
+
+    /// A strip, after which its thread reads the one at index `next`.
+    pub fn strip(&self, strip: usize, next: usize) -> Strip<'_> {
+        let size = self.place.strip_bytes;
+        let next = self.bytes.as_ptr().wrapping_add(next * size);
+        Strip { bytes: &self.bytes[strip * size..][..size], next }
     }
 }
 
@@ -88,15 +118,24 @@ impl<C: Core> Store<C> {
         Ok(Self { layout, memory })
     }
 
-    /// A matrix of the program that was loaded.
-    pub fn get(&self, matrix: &Matrix) -> Packed<'_, C> {
-        let place = &self.layout.places[self.layout.by_identity[&matrix.identity()]];
-        let bytes = &self.memory[place.bytes.clone()];
-        Packed { kernel: &*place.kernel, bytes, strip_bytes: place.strip_bytes }
+    /// Weights of the program that was loaded.
+    pub fn get<'a>(&'a self, linear: &'a Linear, experts: usize) -> Packed<'a, C> {
+        let place = &self.layout.places[self.layout.indices[&(linear.matrix.identity(), experts)]];
+        Packed { place, bytes: &self.memory[place.bytes.clone()], bias: linear.bias.as_deref() }
     }
 }
 
 impl<C: Core> Place<C> {
+    fn strips(&self) -> usize {
+        self.rows.div_ceil(strip_rows::<C>())
+    }
+
+    fn rows(&self, strip: usize) -> Range<usize> {
+        let (expert, strip) = (strip / self.strips(), strip % self.strips());
+        let first = expert * self.rows + strip * strip_rows::<C>();
+        first..(first + strip_rows::<C>()).min((expert + 1) * self.rows)
+    }
+
     fn fill(&self, memory: &mut [u8], pool: &mut Pool) -> Result<(), WeightError> {
         let Self { matrix, kernel, .. } = self;
         let strips: Vec<_> = memory.chunks_mut(self.strip_bytes).map(Mutex::new).collect();
@@ -104,13 +143,11 @@ impl<C: Core> Place<C> {
         pool.run(strips.len(), |tasks| {
             let mut encoded = EncodedRows::default();
             for index in tasks {
-                let first = index * strip_rows::<C>();
-                let count = strip_rows::<C>().min(matrix.rows - first);
-                if let Err(error) = matrix.read(first..first + count, &mut encoded) {
+                if let Err(error) = matrix.read(self.rows(index), &mut encoded) {
                     *lock(&outcome) = Err(error);
                     return;
                 }
-                kernel.pack(&encoded, count, matrix.columns, &mut lock(&strips[index]));
+                kernel.pack(&encoded, self.rows(index).len(), &mut lock(&strips[index]));
             }
         });
         std::mem::replace(&mut lock(&outcome), Ok(()))

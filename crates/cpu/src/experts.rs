@@ -1,0 +1,256 @@
+//! The experts op.
+//!
+//! Each choice of an expert by a token is a *row*, and rows are sorted by expert, so an expert's
+//! weights are read once and only if it was chosen. Threads share out the strips of the gate and up
+//! matrices, and then the outputs of the down matrices. An output adds up its experts in the order
+//! of their indices, which no other token can change.
+
+use std::{iter, ops::Range};
+
+use bytemuck::Zeroable;
+use volano_program::{Experts, FeedForward, Routing};
+
+use crate::{
+    isa::Core,
+    math::add_scaled,
+    matrix::{Inputs, Packed, Source, Store, batches, strip_rows},
+    memory::{Disjoint, grown},
+    pool::Pool,
+    project::{Room, Task},
+    sample::log_sum_exp,
+};
+
+/// Tokens that are not worth handing to another thread to route.
+const ROUTING_GRAIN: usize = 8;
+
+/// The routed experts and then any shared one, each with how many experts it holds.
+pub(crate) fn feed_forwards(op: &Experts) -> impl Iterator<Item = (&FeedForward, usize)> {
+    iter::once((&op.routed, op.routing.experts)).chain(op.shared.iter().map(|shared| (shared, 1)))
+}
+
+/// The working memory of one of [`feed_forwards`].
+#[derive(Default)]
+pub(crate) struct Scratch {
+    pub inputs: Inputs,
+    /// For each row, the elements between the up and the down product.
+    inner: Vec<f32>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Choice {
+    token: usize,
+    expert: usize,
+    weight: f32,
+}
+
+/// One of [`feed_forwards`] in one step.
+struct Bank<'a, C: Core> {
+    gate: Packed<'a, C>,
+    up: Packed<'a, C>,
+    down: Packed<'a, C>,
+    inner_width: usize,
+    rows: Vec<Choice>,
+    /// Each has rows of one expert.
+    batches: Vec<Range<usize>>,
+    scratch: &'a mut Scratch,
+}
+
+/// The op in one step, once it has read its inputs, which its output may then overwrite.
+pub(crate) struct Mixture<'a, C: Core> {
+    c: C,
+    op: &'a Experts,
+    banks: Vec<Bank<'a, C>>,
+}
+
+impl<'a, C: Core> Mixture<'a, C> {
+    pub fn new(
+        c: C,
+        pool: &mut Pool,
+        store: &'a Store<C>,
+        scratch: &'a mut [Scratch; 2],
+        op: &'a Experts,
+        x: &[f32],
+        scores: &[f32],
+    ) -> Self {
+        let choices = choose(c, pool, op, scores);
+        let parts = feed_forwards(op).zip(choices).zip(scratch);
+        let banks = parts.map(|(((weights, experts), choices), scratch)| {
+            let [gate, up, down] = weights.parts().map(|part| store.get(part, experts));
+            let (rows, places) = sort(&choices, experts);
+            let runs = rows.chunk_by(|a, b| a.expert == b.expert).scan(0, |end, run| {
+                *end += run.len();
+                Some(*end - run.len()..*end)
+            });
+            let batches: Vec<_> = runs.flat_map(batches).collect();
+            gate.kernel().request(&mut scratch.inputs);
+            up.kernel().request(&mut scratch.inputs);
+            let width = weights.up.matrix.columns;
+            let source = Source { x, width, norm: op.norm.as_ref(), rows: Some(&places) };
+            scratch.inputs.prepare(c, pool, source, &batches);
+            Bank { gate, up, down, inner_width: weights.inner_width(), rows, batches, scratch }
+        });
+        Self { c, op, banks: banks.collect() }
+    }
+
+    pub fn run(mut self, pool: &mut Pool, output: &mut [f32]) {
+        self.go_up(pool);
+        for Bank { down, inner_width, rows, batches, scratch, .. } in &mut self.banks {
+            let x = &scratch.inner[..rows.len() * *inner_width];
+            down.kernel().request(&mut scratch.inputs);
+            let source = Source { x, width: *inner_width, norm: None, rows: None };
+            scratch.inputs.prepare(self.c, pool, source, batches);
+        }
+        if !self.op.accumulate {
+            output.fill(0.0);
+        }
+        self.go_down(pool, output);
+    }
+
+    fn go_up(&mut self, pool: &mut Pool) {
+        let (c, activation) = (self.c, self.op.activation);
+        let mut inners: Vec<_> =
+            self.banks.iter_mut().map(|bank| std::mem::take(&mut bank.scratch.inner)).collect();
+        let outputs = inners.iter_mut().zip(&self.banks);
+        let outputs: Vec<_> = outputs
+            .map(|(inner, bank)| Disjoint::new(grown(inner, bank.rows.len() * bank.inner_width)))
+            .collect();
+        let count = |bank: &Bank<'_, C>| bank.batches.len() * bank.gate.strips();
+        let routed = count(&self.banks[0]);
+        pool.run(self.banks.iter().map(count).sum(), |tasks| {
+            let mut room = Room::zeroed();
+            c.run(
+                #[inline(always)]
+                || {
+                    for task in tasks {
+                        let (which, task) = task.checked_sub(routed).map_or((0, task), |t| (1, t));
+                        let (bank, inner) = (&self.banks[which], &outputs[which]);
+                        let strips = bank.gate.strips();
+                        let (batch, strip) = (task / strips, task % strips);
+                        let task = bank.task(c, strips, batch, strip, 0..strips);
+                        let products = task.gated(&bank.gate, &bank.up, activation, &mut room);
+                        let count = bank.gate.rows(task.strip).len();
+                        for (row, products) in task.batch.clone().zip(products) {
+                            let start = row * bank.inner_width + strip * strip_rows::<C>();
+                            // SAFETY: no other task has both this row and this strip.
+                            let inner = unsafe { inner.part(start..start + count) };
+                            inner.copy_from_slice(&bytemuck::cast_slice(products)[..count]);
+                        }
+                    }
+                },
+            );
+        });
+        self.banks.iter_mut().zip(inners).for_each(|(bank, inner)| bank.scratch.inner = inner);
+    }
+
+    fn go_down(&self, pool: &mut Pool, output: &mut [f32]) {
+        let (c, output) = (self.c, Disjoint::new(output));
+        let (width, strips) = (self.op.routed.up.matrix.columns, self.banks[0].down.strips());
+        pool.run(strips, |share| {
+            let mut room = Room::zeroed();
+            let batches = self.banks.iter().flat_map(|b| (0..b.batches.len()).map(move |i| (b, i)));
+            for (bank, batch) in batches {
+                c.run(
+                    #[inline(always)]
+                    || {
+                        for strip in share.clone() {
+                            let task = bank.task(c, strips, batch, strip, share.clone());
+                            let products = task.linear(&bank.down, &mut room);
+                            let count = bank.down.rows(task.strip).len();
+                            for (row, y) in bank.rows[task.batch.clone()].iter().zip(products) {
+                                let start = row.token * width + strip * strip_rows::<C>();
+                                // SAFETY: this strip of the output is in no other thread's share.
+                                let output = unsafe { output.part(start..start + count) };
+                                add_scaled(output, row.weight, bytemuck::cast_slice(y));
+                            }
+                        }
+                    },
+                );
+            }
+        });
+    }
+}
+
+impl<C: Core> Bank<'_, C> {
+    /// One of an expert's `strips`, for a thread that takes a `share` of them from batch to batch.
+    #[inline(always)]
+    fn task(
+        &self,
+        c: C,
+        strips: usize,
+        batch: usize,
+        strip: usize,
+        share: Range<usize>,
+    ) -> Task<'_, C> {
+        let first_of = |batch: &Range<usize>| self.rows[batch.start].expert * strips;
+        let own = first_of(&self.batches[batch]) + strip;
+        let next = self.batches.get(batch + 1).filter(|_| strip + 1 == share.end);
+        let next_strip = next.map_or(own + 1, |next| first_of(next) + share.start);
+        Task {
+            c,
+            inputs: &self.scratch.inputs,
+            batch: &self.batches[batch],
+            strip: own,
+            next_strip,
+        }
+    }
+}
+
+/// The choices of one token after another: among the routed experts, and of the shared one.
+fn choose<C: Core>(c: C, pool: &mut Pool, op: &Experts, scores: &[f32]) -> [Vec<Choice>; 2] {
+    let Routing { experts, chosen, .. } = op.routing;
+    let tokens = scores.chunks(experts + usize::from(op.shared.is_some())).enumerate();
+    let mut routed = vec![Choice::default(); tokens.len() * chosen];
+    let shares = routed.chunks_mut(ROUTING_GRAIN * chosen).enumerate();
+    pool.for_each(shares, |(share, choices)| {
+        let tokens = tokens.clone().skip(*share * ROUTING_GRAIN);
+        for ((token, scores), choices) in tokens.zip(choices.chunks_mut(chosen)) {
+            c.run(
+                #[inline(always)]
+                || route(c, &op.routing, token, &scores[..experts], choices),
+            );
+        }
+    });
+    let shared = tokens.filter_map(|(token, scores)| {
+        Some(Choice { token, expert: 0, weight: (1.0 + (-scores.get(experts)?).exp()).recip() })
+    });
+    [routed, shared.collect()]
+}
+
+#[inline(always)]
+fn route<C: Core>(c: C, routing: &Routing, token: usize, scores: &[f32], choices: &mut [Choice]) {
+    // Until the end, a choice's weight is its score.
+    let last = choices.len() - 1;
+    for (expert, &weight) in scores.iter().enumerate() {
+        if expert <= last || weight > choices[last].weight {
+            let mut rank = expert.min(last);
+            while rank > 0 && weight > choices[rank - 1].weight {
+                choices[rank] = choices[rank - 1];
+                rank -= 1;
+            }
+            choices[rank] = Choice { token, expert, weight };
+        }
+    }
+    let (peak, mut total) = (choices[0].weight, log_sum_exp(c, scores).unwrap_or(f32::NAN));
+    if routing.renormalize && total.is_finite() {
+        total = peak + choices.iter().map(|choice| (choice.weight - peak).exp()).sum::<f32>().ln();
+    }
+    for Choice { expert, weight, .. } in choices {
+        let scale = routing.scales.as_ref().map_or(1.0, |scales| scales[*expert]);
+        *weight = (*weight - total).exp() * scale;
+    }
+}
+
+/// The choices in the order of their experts, and where each of them went.
+fn sort(choices: &[Choice], experts: usize) -> (Vec<Choice>, Vec<usize>) {
+    let mut starts = vec![0; experts];
+    choices.iter().for_each(|choice| starts[choice.expert] += 1);
+    starts.iter_mut().fold(0, |before, count| before + std::mem::replace(count, before));
+    let mut rows = choices.to_vec();
+    let places = choices.iter().map(|&choice| {
+        let place = starts[choice.expert];
+        (rows[place], starts[choice.expert]) = (choice, place + 1);
+        place
+    });
+    let places = places.collect();
+    (rows, places)
+}

@@ -1,0 +1,54 @@
+//! What a program will take once it is loaded and has run its largest step.
+
+use volano_program::{Capacity, Footprint, Op, Program};
+
+use crate::{
+    attention::Cache,
+    delta_net::Recurrence,
+    experts::feed_forwards,
+    isa::Core,
+    matrix::{Inputs, Layout},
+};
+
+pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footprint {
+    let widths = program.widths();
+    let mut tokens = capacity.prompt_tokens + capacity.outputs;
+    let (mut values, mut inputs, mut inners) = (vec![0; widths.len()], [0; 2], [0; 2]);
+    let (mut state, mut launches) = (0, 0);
+    for op in program.ops() {
+        match op {
+            Op::Embed(_) | Op::Mix(_) | Op::Gate(_) | Op::Permute(_) => {}
+            Op::Select(_) => tokens = capacity.outputs,
+            Op::Attention(op) => launches += 1 + usize::from(op.has_cache()),
+            Op::DeltaNet(op) => {
+                state += Recurrence::holder_bytes::<C>(op);
+                launches += 1;
+            }
+            Op::Project(op) => {
+                inputs[0] = inputs[0].max(tokens * Inputs::row_bytes(widths[op.input.0]));
+                launches += 1;
+            }
+            Op::Experts(op) => {
+                for (bank, (weights, experts)) in feed_forwards(op).enumerate() {
+                    let (rows, inner) =
+                        (tokens * op.routing.chosen.min(experts), weights.inner_width());
+                    let widest = widths[op.input.0].max(inner);
+                    inputs[bank] = inputs[bank].max(rows * Inputs::row_bytes(widest));
+                    inners[bank] = inners[bank].max(rows * inner * size_of::<f32>());
+                }
+                launches += 2;
+            }
+        }
+        let value = op.output().0;
+        values[value] = values[value].max(tokens * widths[value] * size_of::<f32>());
+    }
+    let buffers: usize = values.iter().chain(&inputs).chain(&inners).sum();
+    Footprint {
+        weights: Layout::new(c, program).bytes as u64,
+        scratch: buffers.saturating_add(capacity.slots.saturating_mul(state)) as u64,
+        page: Cache::page_bytes(program, false) as u64,
+        window_page: Cache::page_bytes(program, true) as u64,
+        snapshot: state as u64,
+        launches,
+    }
+}
