@@ -1,46 +1,88 @@
 //! Hands requests to the engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use volano_engine::Engine;
+use volano_engine::{Constraint, Engine};
+use volano_program::TokenId;
 
+use crate::grammar::{Compiler, Rules};
 use crate::reply::{Stops, Transcript};
-use crate::{Codec, Prompt, Reply, Request, RequestError};
+use crate::shape::Shape;
+use crate::{Codec, Prompt, Reply, Request, RequestError, ResponseFormat};
+
+type Grammar = Box<dyn Constraint>;
 
 /// A running model that reads and writes text. Clones share it.
 #[derive(Clone)]
 pub struct Chat {
     codec: Arc<Codec>,
     engine: Engine,
+    /// Built for the first request that has a grammar.
+    compiler: Arc<OnceLock<Result<Compiler, String>>>,
 }
 
 impl Chat {
     /// Joins the two halves of one model.
     pub fn new(codec: Codec, engine: Engine) -> Self {
-        Self { codec: Arc::new(codec), engine }
+        Self { codec: Arc::new(codec), engine, compiler: Arc::default() }
     }
 
-    /// Tokenizes a request on this thread, queues it, and returns without waiting for the model.
+    /// Tokenizes a request and compiles its grammar on this thread, queues it, and returns without
+    /// waiting for the model.
     pub fn submit(&self, request: &Request) -> Result<Reply, RequestError> {
+        let tokenizer = self.codec.tokenizer();
         let stops = Stops::new(&request.stop)?;
-        let prompt = self.codec.encode(&request.prompt)?;
-        let mut end_tokens = self.codec.end_tokens().to_vec();
-        // A tokenizer may list tokens that the model has no row for, and so never samples.
-        end_tokens.retain(|&id| !request.ignore_eos && (id as usize) < self.engine.vocabulary());
-        let starts_text = matches!(request.prompt, Prompt::Chat(_));
-        let transcript =
-            Transcript::new(self.codec.clone(), stops, end_tokens.clone(), starts_text);
+        let (prompt, shape, constraint) = self.prepare(request)?;
+        let end_tokens =
+            if request.ignore_eos && !shape.constrained { Vec::new() } else { self.end_tokens() };
         let prompt_tokens = prompt.len();
         let stream = self.engine.submit(volano_engine::Request {
+            constraint,
+            bans: shape.bans(tokenizer),
+            boundaries: shape.message_ends(tokenizer, self.codec.end_tokens(), &prompt),
+            fork: shape.first_reasoning(tokenizer, &prompt),
             prompt,
             sampling: request.sampling.over(self.codec.sampling()),
-            end_tokens,
+            end_tokens: end_tokens.clone(),
             max_tokens: request.max_tokens,
             alternatives: request.top_logprobs,
             prompt_logprobs: request.prompt_logprobs,
-            ..Default::default()
         })?;
+        // A grammar counts the space that some vocabularies put before a reply's first word.
+        let starts_text = matches!(request.prompt, Prompt::Chat(_)) && !shape.constrained;
+        let transcript = Transcript::new(tokenizer.clone(), shape, stops, end_tokens, starts_text);
         Ok(Reply::new(stream, transcript, prompt_tokens))
+    }
+
+    /// The grammar that [`Self::submit`] would give the engine for `request`, if it needs one.
+    pub fn grammar(&self, request: &Request) -> Result<Option<Grammar>, RequestError> {
+        Ok(self.prepare(request)?.2)
+    }
+
+    fn prepare(
+        &self,
+        request: &Request,
+    ) -> Result<(Vec<TokenId>, Shape, Option<Grammar>), RequestError> {
+        let (prompt, mut shape) = self.codec.prepare(&request.prompt)?;
+        shape.constrained |= request.format != ResponseFormat::Text;
+        let grammar =
+            shape.constrained.then(|| self.compile(&shape, &request.format)).transpose()?;
+        Ok((prompt, shape, grammar))
+    }
+
+    fn compile(&self, shape: &Shape, format: &ResponseFormat) -> Result<Grammar, RequestError> {
+        let tokenizer = self.codec.tokenizer();
+        let build = || Compiler::new(tokenizer, self.engine.vocabulary(), &self.end_tokens());
+        let compiler = self.compiler.get_or_init(build).as_ref().map_err(|cause| {
+            RequestError::Grammar { field: "a grammar".to_owned(), cause: cause.clone() }
+        })?;
+        Rules { tokenizer, compiler, shape, format }.constraint()
+    }
+
+    /// A tokenizer may list tokens that the model has no row for, and so never samples.
+    fn end_tokens(&self) -> Vec<TokenId> {
+        let ids = self.codec.end_tokens().iter().copied();
+        ids.filter(|&id| (id as usize) < self.engine.vocabulary()).collect()
     }
 
     /// How many tokens [`Self::submit`] would give the model for `prompt`.

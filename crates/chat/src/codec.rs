@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use std::sync::Arc;
+
 use serde_json::Map;
 use volano_checkpoint::Text;
 use volano_program::{Sampling, TokenId};
 
+use crate::shape::Shape;
 use crate::template::Template;
 use crate::{
     Conversation, Message, Prompt, RequestError, TemplateError, Tokenizer, TokenizerError,
@@ -30,9 +33,11 @@ const TERMINATORS: [&str; 13] = [
 
 /// A model's tokenizer, chat template, end-of-turn tokens and sampling defaults.
 pub struct Codec {
-    tokenizer: Tokenizer,
+    tokenizer: Arc<Tokenizer>,
     /// A missing or broken template is an error only for those who need it.
     template: Result<Template, TemplateError>,
+    /// Some models have another template for conversations with tools.
+    tool_template: Option<Result<Template, TemplateError>>,
     end_tokens: Vec<TokenId>,
     sampling: Sampling,
     template_source: Option<String>,
@@ -42,19 +47,23 @@ pub struct Codec {
 impl Codec {
     /// Builds the tokenizer and compiles the template. It can run while the weights load.
     pub fn new(text: &Text) -> Result<Self, TokenizerError> {
-        let source = text.templates.get(Text::DEFAULT_TEMPLATE);
         let written = text.templates.values().chain(text.special_tokens.values());
         let tokenizer = Tokenizer::new(&text.tokenizer, &written.cloned().collect::<String>())?;
-        let template = source
-            .ok_or(TemplateError::Missing)
-            .and_then(|source| Template::new(source, &text.special_tokens, tokenizer.controls()));
+        let compile = |name| {
+            Some(Template::new(
+                text.templates.get(name)?,
+                &text.special_tokens,
+                tokenizer.controls(),
+            ))
+        };
         let mut codec = Self {
-            tokenizer,
-            template,
+            template: compile(Text::DEFAULT_TEMPLATE).unwrap_or(Err(TemplateError::Missing)),
+            tool_template: compile("tool_use"),
+            tokenizer: Arc::new(tokenizer),
+            special_tokens: text.special_tokens.clone(),
+            template_source: text.templates.get(Text::DEFAULT_TEMPLATE).cloned(),
             end_tokens: Vec::new(),
             sampling: text.sampling.clone(),
-            template_source: source.cloned(),
-            special_tokens: text.special_tokens.clone(),
         };
         codec.end_tokens = codec.find_end_tokens(text);
         Ok(codec)
@@ -62,23 +71,31 @@ impl Codec {
 
     /// The tokens that the model reads for `prompt`.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<TokenId>, RequestError> {
+        Ok(self.prepare(prompt)?.0)
+    }
+
+    /// Those tokens, and what the reply to them can hold.
+    pub(crate) fn prepare(&self, prompt: &Prompt) -> Result<(Vec<TokenId>, Shape), RequestError> {
         Ok(match prompt {
             Prompt::Chat(conversation) => {
-                self.tokenizer.encode_guarded(&self.render_guarded(conversation)?)?
+                let template = self.template(conversation)?;
+                let rendered = template.render(conversation)?;
+                let shape = Shape::new(conversation, template, &rendered)?;
+                (self.tokenizer.encode_guarded(&rendered)?, shape)
             }
-            Prompt::Raw(text) => self.tokenizer.encode_document(text)?,
-            Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::Raw(text) => (self.tokenizer.encode_document(text)?, Shape::plain()),
+            Prompt::Tokens(tokens) => (tokens.clone(), Shape::plain()),
         })
     }
 
     /// What the template makes of `conversation`, for people to read. Only [`Self::encode`] tells
     /// the template's control tokens from the same spelling in a message.
     pub fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        Ok(self.tokenizer.controls().unguard(&self.render_guarded(conversation)?))
+        Ok(self.tokenizer.controls().unguard(&self.template(conversation)?.render(conversation)?))
     }
 
     /// The tokenizer.
-    pub fn tokenizer(&self) -> &Tokenizer {
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
         &self.tokenizer
     }
 
@@ -102,8 +119,9 @@ impl Codec {
         &self.sampling
     }
 
-    fn render_guarded(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        self.template.as_ref().map_err(Clone::clone)?.render(conversation)
+    fn template(&self, conversation: &Conversation) -> Result<&Template, TemplateError> {
+        let for_tools = self.tool_template.as_ref().filter(|_| !conversation.tools.is_empty());
+        for_tools.unwrap_or(&self.template).as_ref().map_err(Clone::clone)
     }
 
     fn find_end_tokens(&self, text: &Text) -> Vec<TokenId> {
@@ -129,7 +147,7 @@ impl Codec {
         });
         let rendered = rendered.ok()?;
         let ending = rendered.rsplit_once(ANSWER)?.1.trim_start();
-        let id = self.tokenizer.id(self.tokenizer.controls().at_start(ending)?)?;
+        let id = self.tokenizer.leading_control(ending)?;
         self.tokenizer.is_special(id).then_some(id)
     }
 }

@@ -1,7 +1,7 @@
 //! Messages and tools: all that a chat template is given.
 
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::Event;
 
@@ -117,6 +117,16 @@ pub struct Tool {
     pub parameters: Value,
     /// Whether every call must fit `parameters`. A schema that cannot be enforced is then refused.
     pub strict: bool,
+}
+
+impl Tool {
+    /// `parameters`, as a schema even where there are none.
+    pub(crate) fn schema(&self) -> Value {
+        match &self.parameters {
+            Value::Object(keywords) if !keywords.is_empty() => self.parameters.clone(),
+            _ => json!({ "type": "object", "properties": {} }),
+        }
+    }
 }
 
 /// Whether a reply calls tools.

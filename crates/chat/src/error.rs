@@ -73,7 +73,7 @@ pub enum Refusal {
     },
     /// Try again later.
     QueueFull,
-    /// Nothing: the engine has failed.
+    /// Nothing: the engine takes no more requests.
     EngineFailure,
 }
 
@@ -85,6 +85,8 @@ impl RequestError {
             Self::Engine(Engine::PromptTooLong { tokens, context }) => {
                 Refusal::ContextOverflow { tokens, context }
             }
+            Self::Engine(Engine::QueueFull { .. }) => Refusal::QueueFull,
+            Self::Engine(Engine::Draining) => Refusal::EngineFailure,
             _ => Refusal::BadRequest,
         }
     }

@@ -7,8 +7,13 @@ mod chat;
 mod codec;
 mod conversation;
 mod error;
+mod grammar;
+mod parser;
 mod reply;
 mod request;
+mod schema;
+mod shape;
+mod syntax;
 mod template;
 mod tokenizer;
 

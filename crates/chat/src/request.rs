@@ -16,9 +16,9 @@ pub struct Request {
     pub sampling: SamplingOptions,
     /// The longest reply. It also ends when the context is full.
     pub max_tokens: Option<usize>,
-    /// The reply ends just before the first of these to be completed.
+    /// The reply ends just before the first of these to be completed in its text.
     pub stop: Vec<String>,
-    /// Whether to go on past the model's end of turn.
+    /// Whether to go on past the model's end of turn. A grammar still ends the reply.
     pub ignore_eos: bool,
     /// How many of the likeliest tokens to report beside each chosen or scored one.
     pub top_logprobs: usize,
@@ -72,8 +72,8 @@ pub enum ResponseFormat {
     JsonSchema {
         /// The schema.
         schema: Value,
-        /// Whether to refuse a keyword that cannot be enforced. Otherwise only that keyword is
-        /// left to the model.
+        /// Whether to refuse the keywords that no grammar can express, such as `not` and
+        /// `uniqueItems`. Otherwise those are left to the model.
         strict: bool,
     },
     /// A whole match of a regular expression, in the syntax of the `regex` crate.

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use volano_engine::{self as engine, EngineError, Stream};
 use volano_program::Token;
 
+use crate::Message;
 pub(crate) use stops::Stops;
 pub(crate) use transcript::Transcript;
 
@@ -18,7 +19,7 @@ pub(crate) use transcript::Transcript;
 pub enum Event {
     /// The model has read more of the prompt.
     Prefill {
-        /// Tokens read.
+        /// Tokens read. The first such event counts only those from the prefix cache.
         done: usize,
         /// Tokens in the prompt.
         total: usize,
@@ -69,6 +70,8 @@ pub enum FinishReason {
     MaxTokens,
     /// It was cut short because the context has no room for more.
     ContextFull,
+    /// The model broke off a tool call, which so has no [`Event::CallEnd`].
+    BrokenCall,
 }
 
 /// How a reply ended, and what it took.
@@ -98,6 +101,7 @@ pub struct Reply {
     transcript: Transcript,
     ready: VecDeque<Result<Event, EngineError>>,
     prompt_tokens: usize,
+    cached_tokens: usize,
     generated_tokens: usize,
     /// The engine times the replies that it ends. These time those that a stop string ends.
     submitted: Instant,
@@ -111,6 +115,7 @@ impl Reply {
             transcript,
             ready: VecDeque::new(),
             prompt_tokens,
+            cached_tokens: 0,
             generated_tokens: 0,
             submitted: Instant::now(),
             first_token: None,
@@ -124,12 +129,16 @@ impl Reply {
 
     /// Waits for the rest of the reply, and gives its text and how it ended.
     pub fn wait(self) -> Result<(String, Finish), EngineError> {
-        let mut text = String::new();
+        self.wait_for_message().map(|(message, finish)| (message.content, finish))
+    }
+
+    /// Like [`Self::wait`], with the reasoning and calls too.
+    pub fn wait_for_message(self) -> Result<(Message, Finish), EngineError> {
+        let mut message = Message::assistant("");
         for event in self {
             match event? {
-                Event::Text(more) => text.push_str(&more),
-                Event::Finished(finish) => return Ok((text, finish)),
-                _ => {}
+                Event::Finished(finish) => return Ok((message, finish)),
+                event => message.absorb(&event),
             }
         }
         Err(EngineError::Stopped)
@@ -163,19 +172,19 @@ impl Reply {
     /// Queues at least one event for each of the engine's.
     fn absorb(&mut self, event: Result<engine::Event, EngineError>) {
         match event {
-            Ok(engine::Event::Started { .. }) => {}
+            Ok(engine::Event::Started { cached_tokens }) => {
+                self.cached_tokens = cached_tokens;
+                self.emit(Event::Prefill { done: cached_tokens, total: self.prompt_tokens });
+            }
             Ok(engine::Event::Prefill { done, total }) => self.emit(Event::Prefill { done, total }),
             Ok(engine::Event::PromptLogprobs(tokens)) => self.emit(Event::PromptLogprobs(tokens)),
             Ok(engine::Event::Token(token)) => self.add(token),
             Ok(engine::Event::Finished(finish)) => {
-                let (text, stop) = self.transcript.finish();
-                self.show(text);
                 let reason = match finish.reason {
                     engine::FinishReason::EndToken => FinishReason::EndOfTurn,
                     engine::FinishReason::MaxTokens => FinishReason::MaxTokens,
                     engine::FinishReason::ContextFull => FinishReason::ContextFull,
                 };
-                let reason = stop.map_or(reason, FinishReason::Stop);
                 self.end(reason, finish.queue_time + finish.prefill_time, finish.decode_time);
             }
             Err(error) => self.ready.push_back(Err(error)),
@@ -185,33 +194,27 @@ impl Reply {
     fn add(&mut self, token: Token) {
         let first_token = *self.first_token.get_or_insert_with(Instant::now);
         self.generated_tokens += 1;
-        let (text, stop) = self.transcript.push(token.id);
+        let (events, stopped) = self.transcript.push(token.id);
         self.emit(Event::Token(token));
-        self.show(text);
-        if let Some(stop) = stop {
-            self.end(FinishReason::Stop(stop), first_token - self.submitted, first_token.elapsed());
-        }
-    }
-
-    fn show(&mut self, text: String) {
-        if !text.is_empty() {
-            self.emit(Event::Text(text));
+        self.ready.extend(events.into_iter().map(Ok));
+        if let Some(reason) = stopped {
+            self.end(reason, first_token - self.submitted, first_token.elapsed());
         }
     }
 
     fn end(&mut self, reason: FinishReason, first_token_time: Duration, decode_time: Duration) {
         self.stream = None;
-        let Self { prompt_tokens, generated_tokens, .. } = *self;
-        let finish = Finish {
+        let (events, reason, reasoning_tokens) = self.transcript.finish(reason);
+        self.ready.extend(events.into_iter().map(Ok));
+        self.emit(Event::Finished(Finish {
             reason,
-            prompt_tokens,
-            generated_tokens,
-            cached_tokens: 0,
-            reasoning_tokens: 0,
+            prompt_tokens: self.prompt_tokens,
+            generated_tokens: self.generated_tokens,
+            cached_tokens: self.cached_tokens,
+            reasoning_tokens,
             first_token_time,
             decode_time,
-        };
-        self.emit(Event::Finished(finish));
+        }));
     }
 
     fn emit(&mut self, event: Event) {

@@ -44,8 +44,9 @@ impl Stops {
         stops.find(|stop| stop.as_bytes() == spelling).cloned()
     }
 
-    /// What was held back, for when no more text will come.
+    /// What was held back, for when no more text can complete a stop string.
     pub fn release(&mut self) -> String {
+        self.searches.iter_mut().for_each(|search| search.matched = 0);
         std::mem::take(&mut self.held)
     }
 }

@@ -1,24 +1,36 @@
 //! Renders a model's chat template as transformers does.
 
+mod abilities;
+mod history;
 mod json;
 mod python;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use minijinja::{Environment, ErrorKind, Value, value::Serde};
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json, json};
 
+use crate::syntax::{Layout, Syntax, Thinking, hermes};
 use crate::tokenizer::Controls;
-use crate::{Conversation, Message, Role, TemplateError};
+use crate::{Conversation, Message, TemplateError};
+use abilities::Abilities;
 
 const NAME: &str = "chat template";
 /// Roughly how many instructions a template may run, and how many more for each byte of input.
 const BASE_FUEL: u64 = 2_000_000;
 const FUEL_PER_BYTE: u64 = 200;
+/// And how many more for each pair among so many messages.
+const FUEL_PER_PAIR: u64 = 16;
+const MAX_SEARCHED: u64 = 4096;
 
 pub(crate) struct Template {
     environment: Environment<'static>,
     controls: Arc<Controls>,
+    abilities: Abilities,
+    /// The tags around the model's reasoning, if it has any.
+    pub thinking: Option<&'static Thinking>,
+    /// Whether the template itself can switch reasoning off.
+    has_switch: bool,
 }
 
 impl Template {
@@ -36,7 +48,21 @@ impl Template {
         environment.add_global("add_generation_prompt", true);
         environment.add_global("tools", ());
         environment.add_global("documents", ());
-        Ok(Self { environment, controls: controls.clone() })
+        let mut template = Self {
+            environment,
+            controls: controls.clone(),
+            abilities: Abilities::default(),
+            thinking: Thinking::recognise(source),
+            has_switch: source.contains("enable_thinking"),
+        };
+        template.abilities =
+            Abilities::probe(|messages, tools| template.run(&messages, &tools, &Map::new()).ok());
+        Ok(template)
+    }
+
+    /// How the model writes calls: as its template does, or as its prompt teaches it to.
+    pub fn syntax(&self) -> &'static Syntax {
+        self.abilities.syntax.unwrap_or(&hermes::SYNTAX)
     }
 
     /// The prompt, in which all that came from `conversation` is guarded.
@@ -47,13 +73,76 @@ impl Template {
         if conversation.variables.contains_key("messages") {
             return Err(TemplateError::MessagesVariable);
         }
-        let mut input = Input { controls: &self.controls, bytes: 0 };
-        let messages: Vec<_> = conversation.messages.iter().map(|m| input.message(m)).collect();
-        let mut variables = input.fields(&conversation.variables);
-        variables.push(("messages".into(), messages.into()));
+        let variables = self.variables(conversation);
+        let mut tools: Vec<_> = conversation.tools.iter().map(history::tool_json).collect();
+        let messages = history::fit(&conversation.messages, &tools, &self.abilities, self.thinking);
+        if self.abilities.syntax.is_none() {
+            tools.clear();
+        }
+        let run = |messages: &[Message], tools: &[Json]| {
+            let json = |message| history::message_json(message, &self.abilities);
+            self.run(&messages.iter().map(json).collect::<Vec<_>>(), tools, &variables)
+        };
+        let mut prompt = match run(&messages, &tools) {
+            Err(refusal @ TemplateError::Render(_)) => {
+                let greeting = [Message::user("Hello")];
+                for tool in &mut tools {
+                    if run(&greeting, std::slice::from_ref(tool)).is_err() {
+                        history::simplify(tool);
+                    }
+                }
+                run(&messages, &tools)
+                    .or_else(|_| run(&history::alternate(messages), &tools))
+                    .map_err(|_| refusal)?
+            }
+            outcome => outcome?,
+        };
+        // With no switch in the template, reasoning is switched off by writing an empty stretch.
+        if let Some(tags) = self.thinking.filter(|_| self.lacks_switch_for(conversation))
+            && prompt.trim_end().ends_with(tags.open)
+        {
+            prompt.extend(["\n", tags.close, "\n\n"]);
+        }
+        Ok(prompt)
+    }
 
+    /// Whether `conversation` asks for no reasoning, and the template has no way to say so.
+    pub fn lacks_switch_for(&self, conversation: &Conversation) -> bool {
+        conversation.thinking == Some(false) && !self.has_switch
+    }
+
+    fn variables(&self, conversation: &Conversation) -> Map<String, Json> {
+        // A model that writes in channels always reasons, but can be told to be brief.
+        let brief = matches!(self.syntax().layout, Layout::Channels { .. })
+            && self.lacks_switch_for(conversation);
+        let effort = conversation.reasoning_effort.as_deref().or(brief.then_some("low"));
+        let own = [
+            ("enable_thinking", json!(conversation.thinking)),
+            ("reasoning_effort", json!(effort)),
+        ];
+        let own = own.into_iter().filter(|(_, value)| !value.is_null());
+        own.map(|(name, value)| (name.to_owned(), value))
+            .chain(conversation.variables.clone())
+            .collect()
+    }
+
+    fn run(
+        &self,
+        messages: &[Json],
+        tools: &[Json],
+        variables: &Map<String, Json>,
+    ) -> Result<String, TemplateError> {
+        let mut input = Input { controls: &self.controls, bytes: 0 };
+        let mut variables = input.fields(variables);
+        variables.push(("messages".into(), input.list(messages)));
+        if !tools.is_empty() {
+            variables.push(("tools".into(), input.list(tools)));
+        }
+
+        // Some templates look through the whole history at each message.
+        let searches = FUEL_PER_PAIR * (messages.len() as u64).min(MAX_SEARCHED).pow(2);
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(BASE_FUEL + FUEL_PER_BYTE * input.bytes as u64));
+        environment.set_fuel(Some(BASE_FUEL + searches + FUEL_PER_BYTE * input.bytes as u64));
         let template = environment.get_template(NAME);
         template.and_then(|template| template.render(Value::from_pairs(variables))).map_err(
             |error| match error.kind() {
@@ -74,32 +163,29 @@ impl Input<'_> {
     /// What each value counts for besides its text.
     const VALUE_BYTES: usize = 32;
 
-    fn message(&mut self, message: &Message) -> Value {
-        // Replies show markup such as `<think>` as text, so it must read back as it was written.
-        let content = self.text(&message.content, message.role == Role::Assistant);
-        let own = [("role".into(), Serde(message.role).into()), ("content".into(), content)];
-        Value::from_pairs(own)
+    fn list(&mut self, items: &[Json]) -> Value {
+        items.iter().map(|item| self.json(item)).collect::<Vec<_>>().into()
     }
 
     fn fields<'j>(
         &mut self,
         fields: impl IntoIterator<Item = (&'j String, &'j Json)>,
     ) -> Vec<(Value, Value)> {
-        fields.into_iter().map(|(key, value)| (self.text(key, false), self.json(value))).collect()
+        fields.into_iter().map(|(key, value)| (self.text(key), self.json(value))).collect()
     }
 
     fn json(&mut self, json: &Json) -> Value {
         self.bytes += Self::VALUE_BYTES;
         match json {
-            Json::String(text) => self.text(text, false),
-            Json::Array(items) => items.iter().map(|i| self.json(i)).collect::<Vec<_>>().into(),
+            Json::String(text) => self.text(text),
+            Json::Array(items) => self.list(items),
             Json::Object(fields) => Value::from_pairs(self.fields(fields)),
             scalar => Serde(scalar).into(),
         }
     }
 
-    fn text(&mut self, text: &str, keep_markup: bool) -> Value {
+    fn text(&mut self, text: &str) -> Value {
         self.bytes += Self::VALUE_BYTES + text.len();
-        self.controls.guard(text, keep_markup).into()
+        self.controls.guard(text).into()
     }
 }

@@ -10,18 +10,10 @@ use std::{collections::HashSet, iter};
 
 use aho_corasick::{AhoCorasick, Anchored, BuildError, Input, MatchKind, StartKind};
 
-/// A token that gives a prompt its structure.
-pub(crate) struct Control {
-    /// At least two characters, so that a wedge fits between them.
-    pub spelling: String,
-    /// Whether replies hide it. The others are markup such as `<think>`, which replies show.
-    pub special: bool,
-}
-
-/// The control tokens of one vocabulary.
+/// The control tokens of one vocabulary: those that give a prompt its structure.
 pub(crate) struct Controls {
-    /// In order of spelling.
-    tokens: Vec<Control>,
+    /// Their spellings, in order. Each has at least two characters, so that a wedge fits in it.
+    tokens: Vec<String>,
     matcher: AhoCorasick,
     initials: HashSet<char>,
     longest: usize,
@@ -30,9 +22,9 @@ pub(crate) struct Controls {
 }
 
 impl Controls {
-    pub fn new(mut tokens: Vec<Control>) -> Result<Self, BuildError> {
-        tokens.sort_unstable_by(|a, b| a.spelling.cmp(&b.spelling));
-        let spellings = || tokens.iter().map(|token| &token.spelling);
+    pub fn new(mut tokens: Vec<String>) -> Result<Self, BuildError> {
+        tokens.sort_unstable();
+        let spellings = || tokens.iter();
         let secret = || iter::repeat_with(|| fastrand::digit(10)).take(20).collect::<String>();
         Ok(Self {
             matcher: AhoCorasick::builder()
@@ -82,18 +74,14 @@ impl Controls {
     }
 
     /// Breaks every control token in `text`, and any that other text could complete at its end.
-    /// With `keep_markup`, only special tokens are broken.
-    pub fn guard(&self, text: &str, keep_markup: bool) -> String {
+    pub fn guard(&self, text: &str) -> String {
         let end = text.trim_end().len();
         let mut guarded = String::with_capacity(text.len());
         let mut copied = 0;
         for (start, initial) in text.match_indices(|c| self.initials.contains(&c)) {
-            let found = self.matcher.find(Input::new(&text[start..]).anchored(Anchored::Yes));
-            let unsafe_here = match found {
-                Some(found) => !keep_markup || self.tokens[found.pattern().as_usize()].special,
-                None => start < end && self.is_unfinished(&text[start..end]),
-            };
-            if unsafe_here {
+            if self.at_start(&text[start..]).is_some()
+                || (start < end && self.is_unfinished(&text[start..end]))
+            {
                 let cut = start + initial.len();
                 guarded.extend([&text[copied..cut], &self.wedge]);
                 copied = cut;
@@ -130,7 +118,7 @@ impl Controls {
 
     /// The first spelling that does not sort before `text`.
     fn first_from(&self, text: &str) -> Option<&str> {
-        let index = self.tokens.partition_point(|token| token.spelling.as_str() < text);
-        self.tokens.get(index).map(|token| token.spelling.as_str())
+        let index = self.tokens.partition_point(|token| token.as_str() < text);
+        self.tokens.get(index).map(String::as_str)
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tokenizers::Result;
 
-use super::controls::{Control, Controls};
+use super::controls::Controls;
 
 /// The library sizes tables by the highest id. Published vocabularies are a sixteenth of this.
 const MAX_ID: u64 = 1 << 22;
@@ -35,12 +35,12 @@ pub(super) fn load(
 }
 
 /// An added token is a control token if it is marked so, or is a tag that the template writes.
-fn control(token: &Value, template: &str) -> Option<Control> {
+fn control(token: &Value, template: &str) -> Option<String> {
     let spelling = token["content"].as_str().filter(|spelling| spelling.chars().count() > 1)?;
     let special = token["special"] == true;
     let is_tag = !spelling.starts_with(|c: char| c.is_alphanumeric() || c.is_whitespace());
     (special || token["control"] == true || (is_tag && template.contains(spelling)))
-        .then(|| Control { spelling: spelling.to_owned(), special })
+        .then(|| spelling.to_owned())
 }
 
 /// Leaves the model no way to spell a control token out of text.

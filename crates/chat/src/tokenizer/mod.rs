@@ -19,10 +19,16 @@ pub(crate) use controls::Controls;
 pub struct Tokenizer {
     library: tokenizers::Tokenizer,
     controls: Arc<Controls>,
-    /// The tokens that are matched whole, with whether each is special.
-    added: HashMap<TokenId, (String, bool)>,
+    /// The tokens that are matched whole.
+    added: HashMap<TokenId, Added>,
     /// SentencePiece puts a space before a text even if it has one, which the library does not.
     doubles_leading_space: bool,
+}
+
+struct Added {
+    spelling: String,
+    special: bool,
+    control: bool,
 }
 
 impl Tokenizer {
@@ -35,7 +41,11 @@ impl Tokenizer {
             .map_err(|cause| TokenizerError::Invalid { file, cause })?;
         let added = library.get_added_vocabulary().get_added_tokens_decoder();
         let added = added
-            .map(|(id, token)| (id, (controls.unalias(&token.content).to_owned(), token.special)))
+            .map(|(id, token)| {
+                let spelling = controls.unalias(&token.content).to_owned();
+                let control = token.special || spelling != token.content;
+                (id, Added { spelling, special: token.special, control })
+            })
             .collect();
         let doubles_leading_space =
             matches!(data, TokenizerData::Gguf(_)) && library.get_piece_normalizer().is_some();
@@ -80,7 +90,17 @@ impl Tokenizer {
 
     /// Whether `id` is a marker that replies leave out of their text, such as the end of a turn.
     pub fn is_special(&self, id: TokenId) -> bool {
-        self.added.get(&id).is_some_and(|&(_, special)| special)
+        self.added.get(&id).is_some_and(|added| added.special)
+    }
+
+    /// The spelling of `id`, if it is a control token: a special one, or markup such as `<think>`.
+    pub(crate) fn control(&self, id: TokenId) -> Option<&str> {
+        self.added.get(&id).filter(|added| added.control).map(|added| added.spelling.as_str())
+    }
+
+    /// The control token that `marker` starts with.
+    pub(crate) fn leading_control(&self, marker: &str) -> Option<TokenId> {
+        self.id(self.controls.at_start(marker)?)
     }
 
     /// What `id` adds to a text, which may be part of a character. A special token gives its
@@ -97,8 +117,8 @@ impl Tokenizer {
 
     /// At the start of a text, some vocabularies drop the space that they put before each word.
     pub(crate) fn bytes_at(&self, id: TokenId, starts_text: bool) -> Vec<u8> {
-        if let Some((spelling, _)) = self.added.get(&id) {
-            return spelling.clone().into_bytes();
+        if let Some(added) = self.added.get(&id) {
+            return added.spelling.clone().into_bytes();
         }
         let Some(token) = self.library.id_to_token(id) else { return Vec::new() };
         if matches!(self.library.get_model(), Model::BPE(bpe) if bpe.is_byte_level()) {

@@ -1,0 +1,73 @@
+//! Compiles grammars for one vocabulary, into constraints that the engine can apply.
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use volano_engine::{Constraint, ConstraintError};
+use volano_program::TokenId;
+
+use crate::Tokenizer;
+
+pub(crate) struct Compiler {
+    factory: ParserFactory,
+}
+
+impl Compiler {
+    /// Builds the trie of the model's `vocabulary` tokens. `end_tokens` must be among them.
+    pub fn new(
+        tokenizer: &Tokenizer,
+        vocabulary: usize,
+        end_tokens: &[TokenId],
+    ) -> Result<Self, String> {
+        let &end = end_tokens.first().ok_or("the model has no token that ends a reply")?;
+        let word = |id| {
+            let mut bytes = tokenizer.bytes(id);
+            if tokenizer.control(id).is_some() || end_tokens.contains(&id) {
+                bytes.insert(0, TokTrie::SPECIAL_TOKEN_MARKER);
+            } else if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
+                // No text holds this byte, so the token is never allowed.
+                bytes.clear();
+            }
+            bytes
+        };
+        let words: Vec<_> = (0..vocabulary as TokenId).map(word).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, end), &words);
+        // This environment forces no tokens: the model chooses how to spell what the grammar fixes.
+        let environment: TokEnv =
+            Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(end_tokens)));
+        let mut factory = ParserFactory::new_simple(&environment).map_err(cause)?;
+        // Verbose errors would quote the reply.
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { factory })
+    }
+
+    pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Box<dyn Constraint>, String> {
+        let mut matcher = Matcher::new(Ok(self.factory.create_parser(grammar).map_err(cause)?));
+        // Some faults only show in the first mask, which is also the slowest.
+        matcher.compute_mask_or_eos().map_err(cause)?;
+        Ok(Box::new(Grammar(matcher)))
+    }
+}
+
+struct Grammar(Matcher);
+
+impl Constraint for Grammar {
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, ConstraintError> {
+        let mask = self.0.compute_mask_or_eos().map_err(|error| ConstraintError(cause(error)))?;
+        Ok(Some(mask.as_slice().to_vec()))
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
+        self.0.consume_token(token).map_err(|error| ConstraintError(cause(error)))
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(Self(self.0.deep_clone()))
+    }
+}
+
+fn cause(error: impl std::fmt::Display) -> String {
+    error.to_string().trim_end_matches("<non-verbose/>").trim_end().to_owned()
+}
