@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use volano_checkpoint::{Checkpoint, Download};
+use volano_checkpoint::{Checkpoint, CheckpointError, Download, RandomFormat};
 use volano_engine::Limits;
 use volano_program::LoadProgress;
 
@@ -28,13 +28,14 @@ pub struct Builder {
     device: DeviceChoice,
     threads: Option<NonZeroUsize>,
     limits: Limits,
+    queue: Option<usize>,
     progress: Listener,
 }
 
 impl Builder {
     pub(crate) fn new(model: String) -> Self {
         let (device, limits) = Default::default();
-        Self { model, device, threads: None, limits, progress: Box::new(drop) }
+        Self { model, device, threads: None, limits, queue: None, progress: Box::new(drop) }
     }
 
     /// Where the model runs.
@@ -73,6 +74,12 @@ impl Builder {
         self
     }
 
+    /// The requests that may wait while the batch is full. One more is refused.
+    pub fn queue(mut self, count: impl Into<Option<usize>>) -> Self {
+        self.queue = count.into();
+        self
+    }
+
     /// Hears of downloading and loading. It may be called from any thread.
     pub fn progress(mut self, listener: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         self.progress = Box::new(listener);
@@ -86,11 +93,26 @@ impl Builder {
 
     /// Picks the device, and fetches and checks the model's files, but loads no weights.
     pub fn open(self) -> Result<Opened, Error> {
-        let Self { model, device, threads, limits, progress } = self;
+        self.open_with(|model, progress| {
+            Checkpoint::open(model, |file| progress(Progress::Download(file)))
+        })
+    }
+
+    /// Opens only a config, or a folder's, and makes up weights that are good for timing. They take
+    /// the format that the config describes unless another is given.
+    pub fn open_random(self, format: Option<RandomFormat>) -> Result<Opened, Error> {
+        self.open_with(|path, _| Checkpoint::open_random(path, format))
+    }
+
+    fn open_with(
+        self,
+        open: impl FnOnce(&str, &Listener) -> Result<Checkpoint, CheckpointError>,
+    ) -> Result<Opened, Error> {
+        let Self { model, device, threads, limits, queue, progress } = self;
         // First, so that nobody waits for a download to learn that the GPU is unusable.
         let device = device.open(threads)?;
-        let checkpoint = Checkpoint::open(&model, |file| progress(Progress::Download(file)))?;
+        let checkpoint = open(&model, &progress)?;
         let model = volano_models::build(&checkpoint)?;
-        Ok(Opened { device, checkpoint, model, limits, progress })
+        Ok(Opened { device, checkpoint, model, limits, queue, progress })
     }
 }

@@ -25,12 +25,13 @@ pub use device::DeviceChoice;
 pub use error::Error;
 pub use model::{Model, Opened};
 pub use volano_chat::{
-    Codec, Conversation, Event, Finish, FinishReason, Message, Prompt, Reply, Request,
-    RequestError, Role, SamplingOptions, Tokenizer,
+    Codec, Conversation, Event, Finish, FinishReason, Message, Prompt, Refusal, Reply, Request,
+    RequestError, ResponseFormat, Role, SamplingOptions, Tokenizer, Tool, ToolCall, ToolChoice,
 };
-pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat};
-pub use volano_engine::{EngineError, Plan, PlanError};
+pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat, RandomFormat};
+pub use volano_engine::{EngineError, Plan, PlanError, Statistics};
 pub use volano_program::{LoadProgress, Program, Token, TokenId};
+pub use volano_server as server;
 
 /// Compiles the manual's examples with the other doctests.
 #[cfg(doctest)]

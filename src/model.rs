@@ -4,7 +4,7 @@ use std::{panic::resume_unwind, thread};
 
 use volano_chat::{Chat, Codec, Reply, Request};
 use volano_checkpoint::Checkpoint;
-use volano_engine::{Engine, Limits, Plan, Scheduler};
+use volano_engine::{Engine, Limits, Plan, Scheduler, Statistics};
 use volano_program::{Device, Program};
 
 use crate::builder::Listener;
@@ -43,6 +43,18 @@ impl Model {
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
+
+    /// Its load now, and its totals since it was loaded.
+    pub fn statistics(&self) -> Statistics {
+        self.chat.engine().statistics()
+    }
+}
+
+/// Lets a [`crate::server::Server`] take a model.
+impl From<Model> for Chat {
+    fn from(model: Model) -> Self {
+        model.chat
+    }
 }
 
 /// A model whose files are checked and whose device is chosen, with no weights loaded.
@@ -51,6 +63,7 @@ pub struct Opened {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) model: volano_models::Model,
     pub(crate) limits: Limits,
+    pub(crate) queue: Option<usize>,
     pub(crate) progress: Listener,
 }
 
@@ -75,6 +88,11 @@ impl Opened {
         self.model.context
     }
 
+    /// The weights of its text model, with tied ones counted once.
+    pub fn parameters(&self) -> usize {
+        self.model.parameters
+    }
+
     /// Its forward pass.
     pub fn program(&self) -> &Program {
         &self.model.program
@@ -93,6 +111,7 @@ impl Opened {
             let codec = thread::Builder::new().spawn_scoped(scope, move || Codec::new(&text));
             let codec = codec.map_err(Error::Thread)?;
             let engine = Engine::spawn(self.schedule(&plan)?).map_err(Error::Thread)?;
+            let engine = engine.with_queue_limit(self.queue.unwrap_or(Engine::QUEUE_LIMIT));
             let codec = codec.join().unwrap_or_else(|panic| resume_unwind(panic))?;
             Ok(Model { chat: Chat::new(codec, engine), device: self.device(), plan })
         })

@@ -3,8 +3,7 @@
 use std::io;
 
 use rustyline::error::ReadlineError;
-use volano::{Error, RequestError};
-use volano_engine::RequestError::PromptTooLong;
+use volano::{Error, Refusal, server::ServeError};
 
 use crate::note;
 
@@ -24,11 +23,16 @@ pub enum Failure {
     Output(#[from] io::Error),
     #[error("cannot use the terminal: {0}")]
     Terminal(#[from] ReadlineError),
+    #[error("cannot listen on {host}, port {port}: {cause}; choose another --host or --port")]
+    Listen { host: String, port: u16, cause: io::Error },
+    #[error(transparent)]
+    Serve(#[from] ServeError),
 }
 
 impl Failure {
     pub fn is_prompt_too_long(&self) -> bool {
-        matches!(self, Self::Volano(Error::Request(RequestError::Engine(PromptTooLong { .. }))))
+        let Self::Volano(Error::Request(error)) = self else { return false };
+        matches!(error.refusal(), Refusal::ContextOverflow { .. })
     }
 
     pub fn report(&self) {

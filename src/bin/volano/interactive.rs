@@ -38,8 +38,8 @@ pub fn chat(model: &Model, request: impl Fn(&[Message], &str) -> Request) -> Res
             "" => {}
             "/clear" => history.clear(),
             _ => match reply::print(model, &request(&history, &line), &interrupted) {
-                Ok(answer) if answer.is_empty() => {}
-                Ok(answer) => history.extend([Message::user(line), Message::assistant(answer)]),
+                Ok(answer) if answer.content.is_empty() => {}
+                Ok(answer) => history.extend([Message::user(line), answer]),
                 Err(failure) if failure.is_prompt_too_long() && !history.is_empty() => {
                     note(format_args!("error: {failure}; /clear starts a new conversation"));
                 }

@@ -7,6 +7,7 @@ mod interactive;
 mod loading;
 mod reply;
 mod run;
+mod serve;
 
 use std::{
     fmt::Display,
@@ -24,6 +25,8 @@ use failure::Failure;
 enum Command {
     /// Answer a prompt, or chat
     Run(run::Run),
+    /// Serve the OpenAI and Anthropic APIs over HTTP
+    Serve(serve::Serve),
     /// Time prefill and decode
     Bench(bench::Bench),
     /// Show a model's formats, memory plan and ops without loading it
@@ -33,6 +36,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Run(run) => run.execute(),
+        Command::Serve(serve) => serve.execute(),
         Command::Bench(bench) => bench.execute(),
         Command::Inspect(inspect) => inspect.execute(),
     };

@@ -2,45 +2,64 @@
 
 use std::{
     io::{self, Write},
+    mem::{replace, take},
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
-use volano::{Error, Event, Finish, FinishReason, Model, Request};
+use volano::{Error, Event, Finish, FinishReason, Message, Model, Request};
 
 use crate::{Failure, loading::Meter, note};
 
 /// How long an interruption may go unnoticed while the model is silent.
 const PATIENCE: Duration = Duration::from_millis(50);
 
-/// Returns the text that it printed, which is only part of the reply if `interrupted` was set.
+/// Returns what it printed, which is only part of the reply if `interrupted` was set. Reasoning
+/// goes to standard error, so that a pipe gets the answer alone.
 pub fn print(
     model: &Model,
     request: &Request,
     interrupted: &AtomicBool,
-) -> Result<String, Failure> {
+) -> Result<Message, Failure> {
     let mut reply = model.submit(request)?;
     let mut out = io::stdout().lock();
     let mut meter = Meter::default();
-    let mut printed = String::new();
+    let mut printed = Message::assistant("");
+    let mut is_reasoning = false;
     let ending = loop {
         if interrupted.load(Ordering::Relaxed) {
             break Ok("stopped".to_owned());
         }
-        match reply.next_within(PATIENCE) {
-            Some(Ok(Event::Prefill { done, total })) => meter.count("reading", done, total),
-            Some(Ok(Event::Text(text))) => {
+        let event = match reply.next_within(PATIENCE) {
+            Some(Ok(event)) => event,
+            Some(Err(error)) => break Err(Error::from(error)),
+            None => continue,
+        };
+        printed.absorb(&event);
+        match event {
+            Event::Prefill { done, total } => meter.count("reading", done, total),
+            Event::Reasoning(text) => {
+                if !replace(&mut is_reasoning, true) {
+                    note("[reasoning]");
+                }
+                let _ = io::stderr().write_all(text.as_bytes());
+            }
+            Event::Text(text) => {
+                if take(&mut is_reasoning) {
+                    note("\n[answer]");
+                }
                 out.write_all(text.as_bytes())?;
                 out.flush()?;
-                printed.push_str(&text);
             }
-            Some(Ok(Event::Finished(finish))) => break Ok(statistics(&finish, model, request)),
-            Some(Err(error)) => break Err(Error::from(error)),
+            Event::Finished(finish) => break Ok(statistics(&finish, model, request)),
             _ => {}
         }
     };
     drop(meter);
-    if !printed.is_empty() && !printed.ends_with('\n') {
+    if is_reasoning {
+        note("");
+    }
+    if !printed.content.is_empty() && !printed.content.ends_with('\n') {
         writeln!(out)?;
     }
     note(format_args!("[{}]", ending?));
@@ -50,8 +69,12 @@ pub fn print(
 fn statistics(finish: &Finish, model: &Model, request: &Request) -> String {
     let Finish { prompt_tokens, generated_tokens, .. } = *finish;
     let waited = finish.first_token_time.as_secs_f64();
-    let mut line =
-        format!("read {prompt_tokens} tokens in {waited:.2} s, wrote {generated_tokens}");
+    let among = |count, kind| if count > 0 { format!(" ({count} {kind})") } else { String::new() };
+    let (cached, reasoning) =
+        (among(finish.cached_tokens, "cached"), among(finish.reasoning_tokens, "reasoning"));
+    let mut line = format!(
+        "read {prompt_tokens} tokens{cached} in {waited:.2} s, wrote {generated_tokens}{reasoning}"
+    );
     if generated_tokens > 1 {
         // The first token comes with the prompt.
         let rate = (generated_tokens - 1) as f64 / finish.decode_time.as_secs_f64();
@@ -64,6 +87,7 @@ fn statistics(finish: &Finish, model: &Model, request: &Request) -> String {
     line + match finish.reason {
         FinishReason::MaxTokens => "; cut short by --max-tokens",
         FinishReason::ContextFull => "; cut short because the context is full",
-        FinishReason::EndOfTurn | FinishReason::Stop(_) => "",
+        FinishReason::BrokenCall => "; broken off in a tool call",
+        FinishReason::EndOfTurn | FinishReason::ToolCalls | FinishReason::Stop(_) => "",
     }
 }

@@ -5,7 +5,7 @@ use std::{
     sync::atomic::AtomicBool,
 };
 
-use volano::{Message, Prompt, Request, SamplingOptions, TokenId};
+use volano::{Conversation, Message, Prompt, Request, SamplingOptions, TokenId};
 
 use crate::{Failure, interactive, loading::Loading, note, reply};
 
@@ -24,6 +24,9 @@ pub struct Run {
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
+    /// Whether the model reasons first: off, on, or an effort such as low [default: its template's]
+    #[arg(long, value_name = "EFFORT", conflicts_with = "raw")]
+    reasoning: Option<String>,
     /// The longest reply [default: until the context is full]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
@@ -99,7 +102,12 @@ impl Run {
             Prompt::Raw(text.to_owned())
         } else {
             let earlier = self.system.iter().map(Message::system).chain(history.iter().cloned());
-            Prompt::Chat(earlier.chain([Message::user(text)]).collect())
+            Prompt::Chat(Conversation {
+                messages: earlier.chain([Message::user(text)]).collect(),
+                thinking: self.reasoning.as_ref().map(|effort| effort != "off"),
+                reasoning_effort: self.reasoning.clone().filter(|e| e != "off" && e != "on"),
+                ..Conversation::default()
+            })
         };
         let (sampling, stop) = (self.sampling.options(), self.stop.clone());
         Request { prompt, sampling, stop, max_tokens: self.max_tokens, ..Request::default() }
