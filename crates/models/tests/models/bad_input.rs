@@ -75,3 +75,60 @@ fn a_config_that_disagrees_with_the_weights() {
     let sliding = json!({ "layer_types": ["sliding_attention", "full_attention"] });
     refuses("qwen2", sliding, "use_sliding_window");
 }
+
+#[test]
+fn absurd_sizes_of_experts_and_recurrent_layers() {
+    let hybrid = [
+        "num_experts",
+        "num_experts_per_tok",
+        "moe_intermediate_size",
+        "shared_expert_intermediate_size",
+        "linear_conv_kernel_dim",
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+    ];
+    for (family, keys) in [
+        ("qwen3_next", &hybrid[..]),
+        ("qwen3_5_moe", &hybrid),
+        ("gpt_oss", &["num_local_experts", "intermediate_size"]),
+        ("gemma4", &["global_head_dim", "vocab_size_per_layer_input"]),
+        ("gemma4_moe", &["top_k_experts", "num_global_key_value_heads"]),
+    ] {
+        for &key in keys {
+            for value in [json!(0), json!(-4), json!(u64::MAX)] {
+                refuses(family, json!({ key: value }), key);
+            }
+            Variant::changed(family, json!({ key: 1 << 30 })).build().expect_err(key);
+        }
+    }
+}
+
+#[test]
+fn settings_that_the_sparse_and_hybrid_families_cannot_honour() {
+    for (family, key, value) in [
+        ("qwen3_moe", "num_experts_per_tok", json!(6)),
+        ("qwen3_5", "attn_output_gate", json!(false)),
+        ("qwen3_5", "output_gate_type", json!("sigmoid")),
+        ("qwen3_5", "layer_types", json!(["linear_attention", "sliding_attention"])),
+        ("qwen3_next", "partial_rotary_factor", json!(1.5)),
+        ("qwen3_next", "linear_num_value_heads", json!(3)),
+        ("gpt_oss", "swiglu_limit", json!(-1)),
+        ("gemma3", "attn_logit_softcapping", json!(50)),
+        ("gemma3", "use_bidirectional_attention", json!(true)),
+        ("gemma3", "hidden_activation", json!("gelu")),
+        ("gemma3", "rope_parameters", json!({ "rope_theta": 100 })),
+        ("gemma4", "use_bidirectional_attention", json!("all")),
+    ] {
+        refuses(family, json!({ key: value }), &format!("{key}` is {value}"));
+    }
+    refuses("gemma4_moe", json!({ "num_kv_shared_layers": 1 }), "an earlier layer of each kind");
+    let window = json!({ "per_layer_config": { "01": { "sliding_window": 8 } } });
+    refuses("gemma4", window, "`text_config.per_layer_config.01.sliding_window` is 8");
+    refuses(
+        "gemma4_moe",
+        json!({ "enable_moe_block": false }),
+        "has the tensor model.layers.0.exp",
+    );
+}

@@ -2,12 +2,13 @@
 
 use std::fs;
 
-use safetensors::{SafeTensors, tensor::TensorView};
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::json;
+use volano_checkpoint::Checkpoint;
 use volano_models::Model;
-use volano_program::{Matrix, Op};
+use volano_program::{FloatType, Matrix, Op};
 
-use crate::fixture::{Variant, open, read_json};
+use crate::fixture::{CONVERTED, Variant, fixture, open, read_json};
 
 fn matrices(model: &Model) -> Vec<&Matrix> {
     model.program.ops().iter().flat_map(Op::matrices).collect()
@@ -69,4 +70,73 @@ fn yarn_stretches_the_context() {
     let yarn = json!({ "type": "yarn", "factor": 4, "original_max_position_embeddings": 256 });
     let stretched = Variant::changed("qwen3", json!({ "rope_scaling": yarn })).build().unwrap();
     assert_eq!((open("qwen3").context, stretched.context), (256, 1024));
+}
+
+#[test]
+fn parameters_are_counted_alike_in_every_form() {
+    for family in CONVERTED {
+        let config = Checkpoint::open_random(fixture(family), None).unwrap();
+        let others =
+            [open(&format!("converted/{family}.gguf")), volano_models::build(&config).unwrap()];
+        assert_eq!(others.map(|model| model.parameters), [open(family).parameters; 2], "{family}");
+    }
+    // These store their parameters and nothing else.
+    for family in ["qwen3", "qwen3_moe", "gpt_oss"] {
+        let bytes = fs::read(fixture(family).join("model.safetensors")).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let sizes = file.iter().map(|(_, tensor)| tensor.shape().iter().product::<usize>());
+        assert_eq!(open(family).parameters, sizes.sum::<usize>());
+    }
+}
+
+/// A tensor's name, type, shape and bytes.
+type Tensor = (String, Dtype, Vec<usize>, Vec<u8>);
+
+/// What MLX stores for one of Qwen 3.5's tensors.
+fn as_mlx(name: &str, tensor: &TensorView<'_>) -> Vec<Tensor> {
+    let name = format!("language_model.{name}").replace("experts.", "switch_mlp.");
+    let (dtype, shape, bytes) = (tensor.dtype(), tensor.shape().to_vec(), tensor.data().to_vec());
+    if let Some(module) = name.strip_suffix("gate_up_proj") {
+        let half = |part: &str, first| {
+            let halves = bytes.chunks(bytes.len() / shape[0] / 2).skip(first).step_by(2);
+            let shape = vec![shape[0], shape[1] / 2, shape[2]];
+            (
+                format!("{module}{part}_proj.weight"),
+                dtype,
+                shape,
+                halves.flatten().copied().collect(),
+            )
+        };
+        return vec![half("gate", 0), half("up", 1)];
+    }
+    vec![if name.ends_with("down_proj") {
+        (name + ".weight", dtype, shape, bytes)
+    } else if name.contains("conv1d") {
+        (name, dtype, vec![shape[0], shape[2], 1], bytes)
+    } else if name.contains("norm") && !name.contains("linear_attn") && !name.contains("mtp") {
+        let mut weights = vec![0.0; shape[0]];
+        FloatType::Bf16.decode(&bytes, &mut weights);
+        (name, Dtype::F32, shape, weights.iter().flat_map(|w| (w + 1.0).to_le_bytes()).collect())
+    } else {
+        (name, dtype, shape, bytes)
+    }]
+}
+
+#[test]
+fn mlx_moves_and_changes_tensors_but_not_the_model() {
+    let variant = Variant::changed("qwen3_5_moe", json!({}));
+    let path = variant.0.path().join("model.safetensors");
+    let bytes = fs::read(&path).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let tensors: Vec<_> = file.iter().flat_map(|(name, tensor)| as_mlx(name, &tensor)).collect();
+    let views = tensors.iter().map(|(name, dtype, shape, bytes)| {
+        (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+    });
+    fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+
+    let (moved, original) = (variant.build().unwrap(), open("qwen3_5_moe"));
+    assert_eq!(format!("{moved:?}"), format!("{original:?}"));
+    for (ours, theirs) in matrices(&moved).into_iter().zip(matrices(&original)) {
+        assert_eq!(ours.decode(0..ours.rows).unwrap(), theirs.decode(0..theirs.rows).unwrap());
+    }
 }
