@@ -122,7 +122,7 @@ impl Checkpoint {
             FileFormat::Gguf => gguf::text(&self.path)?,
         };
         // An id that the model has no logit for can end nothing.
-        let vocabulary = self.config.get("vocab_size")?.unwrap_or(usize::MAX);
+        let vocabulary = self.config.text_model()?.get("vocab_size")?.unwrap_or(usize::MAX);
         text.end_tokens.retain(|&id| (id as usize) < vocabulary);
         text.end_tokens.sort_unstable();
         text.end_tokens.dedup();
