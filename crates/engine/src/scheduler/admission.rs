@@ -70,8 +70,10 @@ impl Scheduler {
         let mut marks = Marks::default();
         if self.cache.keeps_state() {
             marks = Marks::new(&job.hints, found);
-            if !job.unscored.is_empty() {
-                marks.add(job.unscored.end);
+            // The same prompt can go on only from before its last token. That is worth a cut
+            // only to one that is scored, which is sure to come back there.
+            if !self.cache.layout.is_recurrent || !job.unscored.is_empty() {
+                marks.add(job.sequence.prompt.len() - 1);
             }
             for position in job.hints.lasting().chain([found.position()]) {
                 self.cache.refresh(found, position);

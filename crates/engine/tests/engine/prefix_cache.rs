@@ -101,6 +101,9 @@ fn a_repeated_prompt_is_read_from_its_last_page() {
         let mut rig = Rig::fake(program, LARGE, false);
         let read = [0, 1].map(|_| reads(&mut rig, program, &request(0, 1000, 300)));
         assert_eq!(read, [1000, 1000 % 64]);
+        // Whole pages are read without a cut, which leaves no recurrent state before the last one.
+        let read = [0, 1, 2].map(|_| reads(&mut rig, program, &request(1, 1024, 300)));
+        assert_eq!(read, [1024, if program.is_recurrent() { 1024 } else { 64 }, 64]);
     }
 }
 
