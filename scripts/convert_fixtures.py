@@ -22,6 +22,7 @@ CLASSES = {
     "qwen3_5_moe": "Qwen3_5MoeForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
     "gpt_oss": "GptOssForCausalLM",
+    "gpt_oss_mxfp4": "GptOssForCausalLM",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_moe": "Gemma4ForCausalLM",

@@ -25,6 +25,7 @@ from seeded_families import (
     seeded_model,
 )
 from transformers import AutoConfig, AutoTokenizer
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 # Enough to cross two page boundaries, DeltaNet's chunks, every window and original context.
@@ -74,10 +75,11 @@ def logprobs(model: str | Path, tokens: torch.Tensor, dtype: torch.dtype) -> Any
 def write_expected(model: str | Path, tokens: torch.Tensor, path: Path) -> None:
     kept, ids = logprobs(model, tokens, torch.float32).topk(KEPT)
     rounded = logprobs(model, tokens, torch.bfloat16).gather(-1, ids)
-    error = (rounded - kept).abs().mean()
+    errors = (rounded - kept).abs().mean(-1)
+    mean, median = errors.mean(), errors.median()
     expected = {"tokens": tokens.int(), "ids": ids.int(), "logprobs": kept}
-    save_file(expected | {"bf16_error": error}, path)
-    print(f"{path.relative_to(FIXTURES)}: bf16 errs by {error:.4f}")
+    save_file(expected | {"bf16_mean": mean, "bf16_median": median}, path)
+    print(f"{path.relative_to(FIXTURES)}: bf16 errs by {mean:.4f}, median {median:.4f}")
 
 
 def random_tokens(settings: Json) -> torch.Tensor:
@@ -122,6 +124,32 @@ def write_family(family: Family) -> None:
     write_json(folder / "config.json", default)
 
 
+def write_mxfp4() -> None:
+    """gpt-oss as it ships. Random blocks replace its experts, and every expert is chosen."""
+    folder, (family,) = FIXTURES / "gpt_oss_mxfp4", named(["gpt_oss"])
+    settings = family.settings("every_expert") | {"swiglu_limit": 7.0}
+    settings |= {"hidden_size": 32, "intermediate_size": 64}
+    model = seeded_model(settings).bfloat16()
+    tensors = model.state_dict()
+    for name, weight in model.named_parameters():
+        if weight.dim() == 3:
+            experts, inputs, outputs = weight.shape
+            shape = (experts, outputs, inputs // 32)
+            blocks = torch.randint(256, (*shape, 16)).byte()
+            # The codes have a deviation near three.
+            exponent = 127 + int((weight.std() / 3).log2().round())
+            scales = torch.randint(exponent - 1, exponent + 1, shape).byte()
+            del tensors[name]
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            weight.data = convert_moe_packed_tensors(blocks, scales)
+    model.save_pretrained(folder)
+    write_expected(folder, random_tokens(settings), folder / "expected.safetensors")
+    (folder / "generation_config.json").unlink()
+    save_file(tensors, folder / "model.safetensors")
+    quantized = {"quantization_config": {"quant_method": "mxfp4"}}
+    write_json(folder / "config.json", settings | quantized)
+
+
 def write_real_model() -> None:
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokens = torch.tensor(AutoTokenizer.from_pretrained(name).encode(TEXT))
@@ -133,6 +161,7 @@ def main(names: list[str]) -> None:
     for family in named(names) or FAMILIES:
         write_family(family)
     if not names:
+        write_mxfp4()
         write_real_model()
 
 

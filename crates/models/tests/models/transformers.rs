@@ -6,7 +6,7 @@ use safetensors::SafeTensors;
 use volano_checkpoint::Checkpoint;
 use volano_program::reference::{Reference, log_sum_exp};
 use volano_program::{
-    Backend, Capacity, Device, Given, Input, Kind, Output, PAGE_TOKENS, PageId, Program, Row,
+    Backend, Capacity, Device, Given, Input, Kind, Op, Output, PAGE_TOKENS, PageId, Program, Row,
     Sequence, SlotId, Step, TokenId,
 };
 
@@ -15,7 +15,7 @@ use crate::fixture::{CONVERTED, Variant, fixture, open, read_json};
 /// Where the decode run's prompt ends: before the first page does.
 const PROMPT_TOKENS: usize = 50;
 
-/// The mean error that a run may have, in nats.
+/// The error that a run may have, in nats.
 #[derive(Clone, Copy)]
 enum Limit {
     /// For the same arithmetic in another order.
@@ -31,7 +31,8 @@ struct Expected {
     tokens: Vec<TokenId>,
     ids: Vec<TokenId>,
     logprobs: Vec<f32>,
-    bf16_error: f32,
+    /// The mean and the median, over positions, of the error of transformers in bf16.
+    bf16_errors: [f32; 2],
 }
 
 impl Expected {
@@ -43,7 +44,8 @@ impl Expected {
             tokens: words("tokens").map(u32::from_le_bytes).collect(),
             ids: words("ids").map(u32::from_le_bytes).collect(),
             logprobs: words("logprobs").map(f32::from_le_bytes).collect(),
-            bf16_error: words("bf16_error").map(f32::from_le_bytes).sum(),
+            bf16_errors: ["bf16_mean", "bf16_median"]
+                .map(|name| words(name).map(f32::from_le_bytes).sum()),
         }
     }
 
@@ -51,7 +53,7 @@ impl Expected {
         self.tokens.len() - 1
     }
 
-    /// Runs `positions` as one step, and returns the error of each logprob that transformers kept.
+    /// Runs `positions` as one step, and returns each one's mean error in the logprobs that were kept.
     fn errors(
         &self,
         backend: &mut dyn Backend,
@@ -82,10 +84,20 @@ impl Expected {
             let logprob = |id: TokenId| logits[id as usize] - total;
             assert!((token.logprob - logprob(self.tokens[position + 1])).abs() < 1e-3);
             let wanted = self.ids.iter().zip(&self.logprobs).skip(position * kept).take(kept);
-            errors.extend(wanted.map(|(&id, expected)| (logprob(id) - expected).abs()));
+            let sum: f32 = wanted.map(|(&id, expected)| (logprob(id) - expected).abs()).sum();
+            errors.push(sum / kept as f32);
         }
         errors
     }
+}
+
+fn mean(errors: Vec<f32>) -> f32 {
+    errors.iter().sum::<f32>() / errors.len() as f32
+}
+
+fn median(mut errors: Vec<f32>) -> f32 {
+    errors.sort_by(f32::total_cmp);
+    errors[(errors.len() - 1) / 2]
 }
 
 /// `name` is that of the expected values.
@@ -121,13 +133,17 @@ fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
         .flat_map(|positions| expected.errors(backend, windowed, Kind::Prompt, positions))
         .collect();
 
-    let limit = match limit {
-        Limit::Exact => 1e-4,
-        Limit::Rounded => 1.5 * expected.bf16_error,
-        Limit::Quantized => 0.1,
+    // Rounding flips the choice between near-tied experts, which sends a few positions far off.
+    // Which ones is luck, for transformers too, so such runs are compared by their medians.
+    let chooses = |op: &Op| matches!(op, Op::Experts(op) if op.routing.chosen < op.routing.experts);
+    let [mean_in_bf16, median_in_bf16] = expected.bf16_errors;
+    let (statistic, limit): (fn(Vec<f32>) -> f32, _) = match limit {
+        Limit::Exact => (mean, 1e-4),
+        Limit::Rounded if program.ops().iter().any(chooses) => (median, 1.5 * median_in_bf16),
+        Limit::Rounded => (mean, 1.5 * mean_in_bf16),
+        Limit::Quantized => (mean, 0.1),
     };
-    let [prefill, decode] =
-        [prefill, decode].map(|errors| errors.iter().sum::<f32>() / errors.len() as f32);
+    let [prefill, decode] = [prefill, decode].map(statistic);
     let report = format!("{name}: prefill errs by {prefill:.2e}, decode by {decode:.2e}");
     println!("{}, {report}", device.name());
     assert!(prefill <= limit && decode <= limit, "{report}; the limit is {limit:.2e}");
@@ -163,6 +179,12 @@ fn gguf(device: &dyn Device, limit: Limit, quantized_limit: Limit) {
     }
 }
 
+fn mxfp4(device: &dyn Device, limit: Limit) {
+    for name in ["gpt_oss_mxfp4", "converted/gpt_oss_mxfp4.gguf"] {
+        compare(device, &open(name).program, "gpt_oss_mxfp4/expected", limit);
+    }
+}
+
 fn real_model(device: &dyn Device) {
     let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| {}).unwrap();
     compare(device, &volano_models::build(&checkpoint).unwrap().program, "smollm2", Limit::Rounded);
@@ -182,7 +204,7 @@ macro_rules! families {
     };
 }
 
-/// A test for each family, and one for the GGUF files that the gguf library wrote.
+/// A test for each family, and for the files that are split or quantized.
 macro_rules! on_device {
     ($device:expr, $limit:ident, $quantized_limit:ident $(, #[$attribute:meta])?) => {
         use super::*;
@@ -195,6 +217,12 @@ macro_rules! on_device {
         $(#[$attribute])?
         fn gguf_files() {
             gguf(&$device, Limit::$limit, Limit::$quantized_limit);
+        }
+
+        #[test]
+        $(#[$attribute])?
+        fn gpt_oss_mxfp4() {
+            mxfp4(&$device, Limit::$quantized_limit);
         }
     };
 }
