@@ -42,3 +42,40 @@ fn a_workload_that_cannot_run_together_is_refused() {
     bench("--prompt 8 --generate 8 --batch 99999999999").assert_refused(&["does not fit"]);
     bench("--prompt 18446744073709551615").assert_refused(&["256"]);
 }
+
+#[test]
+fn a_config_is_timed_with_random_weights_in_any_format() {
+    let config = fixture("llama").join("config.json");
+    for format in ["bf16", "q8_0", "q4_k", "q6_k", "mxfp4", "fp8", "nvfp4", "awq", "mlx4"] {
+        let arguments = ["--prompt=8", "--generate=4", "--json", "--random-weights", format];
+        let ran = Ran::new(volano("bench", &config, &arguments), b"");
+        let result: Value = serde_json::from_str(ran.output()).unwrap();
+        assert_eq!(result["random_weights"], format);
+        assert!(result["decode_tok_s"].as_f64().unwrap() > 0.0);
+        let fits = ["bf16", "q8_0", "mxfp4", "nvfp4", "mlx4"].contains(&format);
+        assert_eq!(ran.stderr.contains("has blocks of"), !fits, "{}", ran.stderr);
+    }
+    assert!(bench("--random-weights q9").stderr.contains("q4_k"));
+}
+
+#[test]
+fn a_profile_accounts_for_each_stage() {
+    let ran = bench("--json --profile --bandwidth 50 --batch 3,2 --prompt 10 --generate 4");
+    let result: Value = serde_json::from_str(ran.output().lines().nth(1).unwrap()).unwrap();
+    for (stage, tokens) in [("prefill_profile", 20), ("decode_profile", 2)] {
+        let profile = &result[stage];
+        assert_eq!((&profile["sequences"], &profile["tokens"]), (&2.into(), &tokens.into()));
+        let ops = profile["ops"].as_array().unwrap();
+        let named = |part| ops.iter().find(|op| op["name"].as_str().unwrap().contains(part));
+        let gated = named("gated activation").unwrap();
+        let number = |key: &str| gated[key].as_f64().unwrap();
+        // Two layers, each with two matrices of 64 by 64.
+        assert_eq!((number("count"), number("flops")), (2.0, f64::from(tokens * 2 * 4 * 64 * 64)));
+        assert!(number("seconds") > 0.0 && gated["flops_share"].is_null());
+        assert!((number("bandwidth_share") * 50.0 / number("gb_s") - 1.0).abs() < 1e-9);
+    }
+    let table = bench("--profile --prompt 0 --generate 2");
+    assert!(
+        table.output().contains("Last decode step") && !table.output().contains("Last prefill")
+    );
+}

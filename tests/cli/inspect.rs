@@ -27,6 +27,17 @@ fn it_describes_the_model_its_ops_and_its_plan() {
 #[test]
 fn a_model_that_does_not_fit_is_still_described() {
     let ran = inspect(&["--memory", "1KiB"]);
-    assert_eq!(ran.code, Some(1));
-    assert!(ran.stdout.contains("parameters") && ran.stderr.contains("does not fit"));
+    assert!(ran.output().contains("parameters") && ran.output().contains("does not fit"));
+}
+
+#[test]
+fn a_config_alone_is_described_as_its_weights_would_be() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(fixture("llama").join("config.json"), folder.path().join("config.json")).unwrap();
+    let inspect = |arguments: &[&str]| Ran::new(volano("inspect", folder.path(), arguments), b"");
+    let (own, other) = (inspect(&[]), inspect(&["--random-weights", "q6_k"]));
+    for phrase in ["config alone", "parameters  137,024", "launches"] {
+        assert!(own.output().contains(phrase) && other.output().contains(phrase), "{phrase}");
+    }
+    assert!(other.output().contains("rows of 64 are int6/32, because q6_k has blocks of 256"));
 }

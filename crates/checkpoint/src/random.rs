@@ -160,7 +160,7 @@ impl RandomWeights {
         // all would choose the same experts; a table that is also the head has to stay small.
         let unit = (columns as f32).sqrt().recip();
         let deviation = match () {
-            () if is(&["embed_tokens"]) && self.has_own_head => 1.0,
+            () if is(&["embed_tokens"]) && self.has_own_head => 4.0,
             () if is(&["o_proj", "out_proj", "down_proj"]) => unit / 4.0,
             () => unit,
         };

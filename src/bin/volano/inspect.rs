@@ -4,11 +4,12 @@ use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashSet},
     io::{self, Write},
+    path::Path,
 };
 
 use bytesize::ByteSize;
-use volano::{FileFormat, Opened, Plan};
-use volano_program::{Capacity, Norm, Op};
+use volano::{CheckpointError, Error, FileFormat, Opened, Plan, PlanError, RandomFormat};
+use volano_program::{Capacity, Op};
 
 use crate::{Failure, loading::Loading};
 
@@ -16,16 +17,48 @@ use crate::{Failure, loading::Loading};
 pub struct Inspect {
     #[command(flatten)]
     loading: Loading,
+    /// Describe it with weights in this format, such as q4_k. MODEL needs only a config
+    #[arg(long, value_name = "FORMAT")]
+    random_weights: Option<RandomFormat>,
 }
 
 impl Inspect {
     pub fn execute(self) -> Result<(), Failure> {
-        let model = self.loading.builder().open()?;
+        let model = self.open()?;
         let out = &mut io::stdout().lock();
         write_model(out, &model)?;
         write_ops(out, model.program().ops())?;
-        // Last, so that a model that does not fit is still described.
-        Ok(write_plan(out, &model.device(), &model.plan()?)?)
+        writeln!(out, "\nPlan for {}", model.device())?;
+        match model.plan() {
+            Err(Error::Plan(PlanError::ModelTooLarge { weights, working, budget, .. })) => {
+                let (total, budget) = (ByteSize(weights.saturating_add(working)), ByteSize(budget));
+                writeln!(out, "  weights     {}", ByteSize(weights))?;
+                writeln!(out, "  working     at least {} of scratch and cache", ByteSize(working))?;
+                writeln!(
+                    out,
+                    "  total       at least {total}, which does not fit a budget of {budget}"
+                )?;
+            }
+            plan => write_plan(out, &plan?)?,
+        }
+        Ok(())
+    }
+
+    /// A config without weights is described as its own weights would be.
+    fn open(&self) -> Result<Opened, Error> {
+        let random = || self.loading.builder().open_random(self.random_weights.clone());
+        let path = Path::new(&self.loading.model);
+        if self.random_weights.is_some() || path.extension().is_some_and(|end| end == "json") {
+            return random();
+        }
+        match self.loading.builder().open() {
+            Err(Error::Checkpoint(CheckpointError::NoWeights { .. }))
+                if path.join("config.json").exists() =>
+            {
+                random()
+            }
+            opened => opened,
+        }
     }
 }
 
@@ -37,65 +70,59 @@ fn write_model(out: &mut impl Write, model: &Opened) -> io::Result<()> {
         *formats.entry(matrix.encoding.to_string()).or_default() += matrix.rows * matrix.columns;
     }
     let in_matrices: usize = formats.values().sum();
-    let parameters = in_matrices + ops.iter().map(in_vectors).sum::<usize>();
     let mut formats = Vec::from_iter(formats);
     formats.sort_by_key(|&(_, count)| Reverse(count));
     let share = |(name, count)| format!("{name} {:.1}%", 100.0 * count as f64 / in_matrices as f64);
     let formats = formats.into_iter().map(share).collect::<Vec<_>>().join(", ");
-    let container = match checkpoint.format() {
-        FileFormat::Safetensors => "safetensors",
-        FileFormat::Gguf => "GGUF",
+    let container = match (checkpoint.random_weights(), checkpoint.format()) {
+        (Some(random), _) => &format!("config alone, as {}", random.format()),
+        (None, FileFormat::Safetensors) => "safetensors",
+        (None, FileFormat::Gguf) => "GGUF",
     };
+    let has_towers =
+        ["vision_config", "audio_config"].iter().any(|key| checkpoint.config().raw(key).is_some());
+    let scope = if has_towers { " in the text model; other towers are not counted" } else { "" };
 
     writeln!(out, "Model")?;
     writeln!(out, "  files       {} ({container})", checkpoint.path().display())?;
     writeln!(out, "  family      {}", model.family())?;
-    writeln!(out, "  parameters  {}", indicatif::HumanCount(parameters as u64))?;
+    writeln!(out, "  parameters  {}{scope}", indicatif::HumanCount(model.parameters() as u64))?;
     writeln!(out, "  formats     {formats}")?;
+    for sentence in checkpoint.random_weights().iter().flat_map(|random| random.substitutions()) {
+        writeln!(out, "              {sentence}")?;
+    }
     writeln!(out, "  vocabulary  {} tokens", model.program().vocabulary())?;
     writeln!(out, "  context     {} tokens at most", model.longest_context())
-}
-
-/// The parameters in an op's norms and biases.
-fn in_vectors(op: &Op) -> usize {
-    let norm = |norm: &Option<Norm>| norm.as_ref().map_or(0, |norm| norm.weight.len());
-    match op {
-        Op::Project(op) => {
-            let biases = op.weights.parts().into_iter().filter_map(|part| part.bias.as_ref());
-            norm(&op.norm) + biases.map(Vec::len).sum::<usize>()
-        }
-        Op::Attention(op) => norm(&op.query_norm) + norm(&op.key_norm),
-        Op::Embed(_) | Op::Select(_) => 0,
-    }
 }
 
 /// Lists the ops, and layers that are alike only once.
 fn write_ops(out: &mut impl Write, ops: &[Op]) -> io::Result<()> {
     let select = ops.iter().position(|op| matches!(op, Op::Select(_))).unwrap_or(ops.len());
-    let (embed, body, head) = (&ops[0], &ops[1..select], &ops[select..]);
+    let starts_layer = |&index: &usize| {
+        let after_permute = index > 0 && matches!(ops[index - 1], Op::Permute(_));
+        match ops[index..] {
+            [Op::Permute(_), _, Op::Attention(_) | Op::DeltaNet(_), ..] => true,
+            [_, Op::Attention(_) | Op::DeltaNet(_), ..] => !after_permute,
+            _ => false,
+        }
+    };
+    let bounds: Vec<_> = (0..select).filter(starts_layer).chain([select]).collect();
     let mut kinds: Vec<(String, Vec<usize>)> = Vec::new();
-    for (index, layer) in body.chunks(layer_length(body)).enumerate() {
-        let lines: String = layer.iter().map(|op| format!("    {op}\n")).collect();
+    for (index, layer) in bounds.windows(2).enumerate() {
+        let lines: String =
+            ops[layer[0]..layer[1]].iter().map(|op| format!("    {op}\n")).collect();
         match kinds.iter_mut().find(|kind| kind.0 == lines) {
             Some((_, layers)) => layers.push(index),
             None => kinds.push((lines, vec![index])),
         }
     }
-    writeln!(out, "\nOps\n  {embed}")?;
+    writeln!(out, "\nOps")?;
+    ops[..bounds[0]].iter().try_for_each(|op| writeln!(out, "  {op}"))?;
     for (lines, layers) in kinds {
         let plural = if layers.len() == 1 { "" } else { "s" };
         write!(out, "  layer{plural} {}\n{lines}", ranges(&layers))?;
     }
-    head.iter().try_for_each(|op| writeln!(out, "  {op}"))
-}
-
-/// Layers share their values, so a layer is the shortest run of ops after which the writes repeat.
-fn layer_length(ops: &[Op]) -> usize {
-    let repeats = |&length: &usize| {
-        let mut pairs = ops.iter().zip(&ops[length..]);
-        ops.len().is_multiple_of(length) && pairs.all(|(a, b)| a.output() == b.output())
-    };
-    (1..=ops.len()).find(repeats).unwrap_or(1)
+    ops[select..].iter().try_for_each(|op| writeln!(out, "  {op}"))
 }
 
 /// Writes ascending numbers as in `0-3, 6, 9`.
@@ -107,10 +134,9 @@ fn ranges(numbers: &[usize]) -> String {
     runs.collect::<Vec<_>>().join(", ")
 }
 
-fn write_plan(out: &mut impl Write, device: &str, plan: &Plan) -> io::Result<()> {
+fn write_plan(out: &mut impl Write, plan: &Plan) -> io::Result<()> {
     let Capacity { slots, context, prompt_tokens, .. } = plan.capacity;
     let (total, budget) = (ByteSize(plan.total_bytes()), ByteSize(plan.budget));
-    writeln!(out, "\nPlan for {device}")?;
     writeln!(out, "  weights     {}", ByteSize(plan.footprint.weights))?;
     writeln!(out, "  scratch     {}", ByteSize(plan.footprint.scratch))?;
     let (cache, tokens) = (ByteSize(plan.cache_bytes()), plan.cache_tokens());

@@ -1,14 +1,20 @@
 //! `volano bench`: a sweep of workloads over one loaded model.
 
+mod profile;
+
 use std::{
     io::{self, Write},
     num::NonZeroUsize,
 };
 
 use serde_json::json;
-use volano::bench::{self, Workload};
+use volano::{
+    RandomFormat,
+    bench::{self, Stage, Workload},
+};
 
 use crate::{Failure, loading::Loading, note};
+use profile::Ceilings;
 
 #[derive(clap::Args)]
 #[command(after_help = "--prompt, --generate, --depth and --batch take lists such as 1,8,64, and \
@@ -31,6 +37,14 @@ pub struct Bench {
     /// Timed runs after the warm-up. Their median is reported
     #[arg(long, value_name = "R", default_value = "3")]
     repeats: NonZeroUsize,
+    /// Make up weights in this format, such as bf16, q4_k or q8_0+mxfp4. MODEL needs only a config
+    #[arg(long, value_name = "FORMAT")]
+    random_weights: Option<RandomFormat>,
+    /// Also time each kind of op in the last step of prefill and of decode
+    #[arg(long)]
+    profile: bool,
+    #[command(flatten)]
+    ceilings: Ceilings,
     /// Print each result as a line of JSON
     #[arg(long)]
     json: bool,
@@ -39,14 +53,23 @@ pub struct Bench {
 impl Bench {
     pub fn execute(self) -> Result<(), Failure> {
         let workloads = self.workloads();
-        let model = self.loading.builder().open()?;
-        let mut bench = bench::Bench::load(&model, &workloads)?;
+        let model = match &self.random_weights {
+            Some(format) => self.loading.builder().open_random(Some(format.clone()))?,
+            None => self.loading.builder().open()?,
+        };
+        let random = model.checkpoint().random_weights();
+        for sentence in random.iter().flat_map(|random| random.substitutions()) {
+            note(format_args!("{sentence}"));
+        }
+        let largest =
+            |workload: &Workload| if self.profile { workload.for_profile() } else { *workload };
+        let mut bench = bench::Bench::load(&model, &Vec::from_iter(workloads.iter().map(largest)))?;
         note(format_args!("running on {}", model.device()));
         let mut out = io::stdout().lock();
-        if !self.json {
-            writeln!(out, " batch    depth   prompt  generate  prefill tok/s   decode tok/s")?;
-        }
-        for workload in workloads {
+        for (index, workload) in workloads.into_iter().enumerate() {
+            if !self.json && (index == 0 || self.profile) {
+                writeln!(out, " batch    depth   prompt  generate  prefill tok/s   decode tok/s")?;
+            }
             bench.measure(&workload)?;
             let (mut prefills, mut decodes) = (Vec::new(), Vec::new());
             for _ in 0..self.repeats.get() {
@@ -56,10 +79,20 @@ impl Bench {
             }
             let (prefill, decode) = (median(&prefills), median(&decodes));
             let Workload { depth, prompt, generate, batch } = workload;
+            let stages = [("prefill", Stage::Prefill, prompt), ("decode", Stage::Decode, generate)];
+            let mut profiles = Vec::new();
+            for (name, stage, _) in stages.into_iter().filter(|stage| self.profile && stage.2 > 0) {
+                profiles.push((name, bench.profile(&workload, stage)?));
+            }
+            if profiles.iter().any(|(_, profile)| profile.ops.is_empty()) {
+                note(format_args!("{} has no timers, so there is no profile", model.device()));
+                profiles.clear();
+            }
             if self.json {
-                let result = json!({
+                let mut result = json!({
                     "model": self.loading.model,
                     "device": model.device(),
+                    "random_weights": random.map(|random| random.format().to_string()),
                     "batch": batch,
                     "depth": depth,
                     "prompt": prompt,
@@ -69,6 +102,9 @@ impl Bench {
                     "prefill_runs": prefills,
                     "decode_runs": decodes,
                 });
+                for (stage, profile) in &profiles {
+                    result[format!("{stage}_profile")] = self.ceilings.json(profile);
+                }
                 writeln!(out, "{result}")?;
             } else {
                 let cell = |rate: f64| if rate > 0.0 { format!("{rate:.1}") } else { "-".into() };
@@ -77,6 +113,9 @@ impl Bench {
                     out,
                     "{batch:6} {depth:8} {prompt:8} {generate:9} {prefill:>14} {decode:>14}"
                 )?;
+                for (stage, profile) in &profiles {
+                    self.ceilings.write_table(&mut out, stage, profile)?;
+                }
             }
         }
         Ok(())

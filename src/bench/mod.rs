@@ -1,12 +1,15 @@
 //! Times the engine, sampler included, on random tokens.
 
+mod profile;
+
 use std::{iter::repeat_with, time::Instant};
 
 use fastrand::Rng;
-use volano_engine::{Limits, Plan, Request, Scheduler};
-use volano_program::{PAGE_TOKENS, Sampling};
+use volano_engine::{Limits, Plan, Request, Scheduler, Stream};
+use volano_program::{PAGE_TOKENS, Program, Sampling};
 
 use crate::{Error, Opened, RequestError};
+pub use profile::{OpProfile, Profile, Work};
 
 /// What to time. Token counts are those of each sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +33,21 @@ pub struct Rates {
     pub decode: f64,
 }
 
+/// A timed part of a workload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Reading the prompts.
+    Prefill,
+    /// Generating.
+    Decode,
+}
+
 impl Workload {
+    /// What [`Bench::profile`] needs room for. A sequence that has ended would do no work.
+    pub fn for_profile(&self) -> Self {
+        Self { generate: self.generate.saturating_add(1), ..*self }
+    }
+
     /// Even a sequence without a prompt starts from one token.
     fn given(&self) -> usize {
         self.depth.saturating_add(self.prompt).max(1)
@@ -62,7 +79,7 @@ impl Workload {
 pub struct Bench {
     scheduler: Scheduler,
     plan: Plan,
-    vocabulary: u32,
+    program: Program,
     rng: Rng,
 }
 
@@ -85,24 +102,13 @@ impl Bench {
             })?;
             fits(&plan)?;
         }
-        let vocabulary = model.program().vocabulary().min(model.program().token_ids()) as u32;
-        Ok(Self { scheduler: model.schedule(&plan)?, plan, vocabulary, rng: Rng::new() })
+        let program = model.program().clone();
+        Ok(Self { scheduler: model.schedule(&plan)?, plan, program, rng: Rng::new() })
     }
 
     /// Runs `workload` once, on fresh tokens and seeds.
     pub fn measure(&mut self, workload: &Workload) -> Result<Rates, Error> {
-        workload.check(&self.plan)?;
-        let mut streams = Vec::new();
-        for _ in 0..workload.batch {
-            let tokens = repeat_with(|| self.rng.u32(..self.vocabulary));
-            let request = Request {
-                prompt: tokens.take(workload.given()).collect(),
-                sampling: Sampling { seed: self.rng.u64(..), ..Sampling::default() },
-                max_tokens: Some(workload.generate + 1),
-                ..Request::default()
-            };
-            streams.push(self.scheduler.submit(request).map_err(RequestError::from)?);
-        }
+        let streams = self.submit(workload, Some(workload.generate.saturating_add(1)))?;
         let mut rate = |horizon, tokens: usize| {
             let start = Instant::now();
             self.scheduler.run_to(horizon);
@@ -114,5 +120,40 @@ impl Bench {
         // A sequence that failed did less work than it is counted for.
         streams.into_iter().flatten().try_for_each(|event| event.map(drop))?;
         Ok(Rates { prefill, decode })
+    }
+
+    /// Runs `workload` to the end of `stage`, and times each kind of op in the last step.
+    pub fn profile(&mut self, workload: &Workload, stage: Stage) -> Result<Profile, Error> {
+        let streams = self.submit(&workload.for_profile(), None)?;
+        let end = workload.given() + if stage == Stage::Decode { workload.generate } else { 0 };
+        for horizon in [workload.depth, workload.given(), end] {
+            self.scheduler.run_to(horizon);
+        }
+        let (step, timings) = self.scheduler.profile()?;
+        let profile = Profile::new(&self.program, step, end - 1, timings);
+        // The sequences are spoiled, and leave when nobody listens to them.
+        drop(streams);
+        self.scheduler.run_to(0);
+        Ok(profile)
+    }
+
+    fn submit(
+        &mut self,
+        workload: &Workload,
+        max_tokens: Option<usize>,
+    ) -> Result<Vec<Stream>, Error> {
+        workload.check(&self.plan)?;
+        let vocabulary = self.program.vocabulary().min(self.program.token_ids()) as u32;
+        let mut streams = Vec::new();
+        for _ in 0..workload.batch {
+            let request = Request {
+                prompt: repeat_with(|| self.rng.u32(..vocabulary)).take(workload.given()).collect(),
+                sampling: Sampling { seed: self.rng.u64(..), ..Sampling::default() },
+                max_tokens,
+                ..Request::default()
+            };
+            streams.push(self.scheduler.submit(request).map_err(RequestError::from)?);
+        }
+        Ok(streams)
     }
 }
