@@ -32,6 +32,8 @@ FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "fixtures"
 POSITIONS = 150
 # Each position's likeliest tokens, whose logprobs are kept.
 KEPT = 32
+# The least by which a chosen expert's score beats the others: several times what rounding moves it.
+MARGIN = 0.25
 
 TEXT = (
     "The mill at the bend of the river ran all night in the autumn. Water turned the wheel, the "
@@ -66,20 +68,50 @@ def spellings(settings: Json) -> dict[str, Json]:
     return {"new": json.loads(saved), "old": settings}
 
 
-def logprobs(model: str | Path, tokens: torch.Tensor, dtype: torch.dtype) -> Any:
+def load(model: str | Path, dtype: torch.dtype) -> Any:
     settings = AutoConfig.from_pretrained(model).to_dict()
-    loaded = factory(settings).from_pretrained(model, dtype=dtype)
-    return loaded(tokens[None, :-1]).logits[0].float().log_softmax(-1)
+    return factory(settings).from_pretrained(model, dtype=dtype)
+
+
+def logprobs(model: str | Path, tokens: torch.Tensor, dtype: torch.dtype) -> Any:
+    return load(model, dtype)(tokens[None, :-1]).logits[0].float().log_softmax(-1)
+
+
+def without_near_ties(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
+    """Redraws tokens until rounding cannot flip a choice of experts. One early flip would move all
+    later positions, and whether a run has it is luck."""
+    model, tokens = load(folder, torch.float32), tokens.clone()
+    tied: list[int] = []
+
+    def note_ties(router: Any, _: Any, output: Any) -> None:
+        scores, chosen = output[0], output[2].shape[-1]
+        if chosen < scores.shape[-1]:
+            # Gemma's router gives probabilities.
+            scores = scores.log() if "Gemma" in type(router).__name__ else scores
+            last, next_best = scores.topk(chosen + 1).values.T[-2:]
+            tied.extend((last - next_best < MARGIN).nonzero()[:, 0].tolist())
+
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(note_ties)
+    torch.manual_seed(2)
+    model(tokens[None, :-1])
+    while tied:
+        tokens[min(tied)] = torch.randint(
+            model.get_input_embeddings().num_embeddings, ()
+        )
+        tied.clear()
+        model(tokens[None, :-1])
+    return tokens
 
 
 def write_expected(model: str | Path, tokens: torch.Tensor, path: Path) -> None:
     kept, ids = logprobs(model, tokens, torch.float32).topk(KEPT)
     rounded = logprobs(model, tokens, torch.bfloat16).gather(-1, ids)
-    errors = (rounded - kept).abs().mean(-1)
-    mean, median = errors.mean(), errors.median()
+    error = (rounded - kept).abs().mean()
     expected = {"tokens": tokens.int(), "ids": ids.int(), "logprobs": kept}
-    save_file(expected | {"bf16_mean": mean, "bf16_median": median}, path)
-    print(f"{path.relative_to(FIXTURES)}: bf16 errs by {mean:.4f}, median {median:.4f}")
+    save_file(expected | {"bf16_error": error}, path)
+    print(f"{path.relative_to(FIXTURES)}: bf16 errs by {error:.4f}")
 
 
 def random_tokens(settings: Json) -> torch.Tensor:
@@ -111,9 +143,10 @@ def write_family(family: Family) -> None:
         add_draft_layer(folder / "model.safetensors", width)
     (folder / "generation_config.json").unlink()
     (folder / "cases").mkdir()
-    tokens = random_tokens(default)
     for case in family.cases:
         configs = spellings(family.settings(case))
+        write_json(folder / "config.json", configs["new"])
+        tokens = without_near_ties(folder, random_tokens(default))
         results = []
         for settings in configs.values():
             write_json(folder / "config.json", settings)

@@ -6,7 +6,7 @@ use safetensors::SafeTensors;
 use volano_checkpoint::Checkpoint;
 use volano_program::reference::{Reference, log_sum_exp};
 use volano_program::{
-    Backend, Capacity, Device, Given, Input, Kind, Op, Output, PAGE_TOKENS, PageId, Program, Row,
+    Backend, Capacity, Device, Given, Input, Kind, Output, PAGE_TOKENS, PageId, Program, Row,
     Sequence, SlotId, Step, TokenId,
 };
 
@@ -15,7 +15,7 @@ use crate::fixture::{CONVERTED, Variant, fixture, open, read_json};
 /// Where the decode run's prompt ends: before the first page does.
 const PROMPT_TOKENS: usize = 50;
 
-/// The error that a run may have, in nats.
+/// The mean error that a run may have, in nats.
 #[derive(Clone, Copy)]
 enum Limit {
     /// For the same arithmetic in another order.
@@ -31,8 +31,7 @@ struct Expected {
     tokens: Vec<TokenId>,
     ids: Vec<TokenId>,
     logprobs: Vec<f32>,
-    /// The mean and the median, over positions, of the error of transformers in bf16.
-    bf16_errors: [f32; 2],
+    bf16_error: f32,
 }
 
 impl Expected {
@@ -44,8 +43,7 @@ impl Expected {
             tokens: words("tokens").map(u32::from_le_bytes).collect(),
             ids: words("ids").map(u32::from_le_bytes).collect(),
             logprobs: words("logprobs").map(f32::from_le_bytes).collect(),
-            bf16_errors: ["bf16_mean", "bf16_median"]
-                .map(|name| words(name).map(f32::from_le_bytes).sum()),
+            bf16_error: words("bf16_error").map(f32::from_le_bytes).sum(),
         }
     }
 
@@ -91,15 +89,6 @@ impl Expected {
     }
 }
 
-fn mean(errors: Vec<f32>) -> f32 {
-    errors.iter().sum::<f32>() / errors.len() as f32
-}
-
-fn median(mut errors: Vec<f32>) -> f32 {
-    errors.sort_by(f32::total_cmp);
-    errors[(errors.len() - 1) / 2]
-}
-
 /// `name` is that of the expected values.
 fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
     let expected = Expected::read(name);
@@ -133,17 +122,13 @@ fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
         .flat_map(|positions| expected.errors(backend, windowed, Kind::Prompt, positions))
         .collect();
 
-    // Rounding flips the choice between near-tied experts, which sends a few positions far off.
-    // Which ones is luck, for transformers too, so such runs are compared by their medians.
-    let chooses = |op: &Op| matches!(op, Op::Experts(op) if op.routing.chosen < op.routing.experts);
-    let [mean_in_bf16, median_in_bf16] = expected.bf16_errors;
-    let (statistic, limit): (fn(Vec<f32>) -> f32, _) = match limit {
-        Limit::Exact => (mean, 1e-4),
-        Limit::Rounded if program.ops().iter().any(chooses) => (median, 1.5 * median_in_bf16),
-        Limit::Rounded => (mean, 1.5 * mean_in_bf16),
-        Limit::Quantized => (mean, 0.1),
+    let limit = match limit {
+        Limit::Exact => 1e-4,
+        Limit::Rounded => 1.5 * expected.bf16_error,
+        Limit::Quantized => 0.1,
     };
-    let [prefill, decode] = [prefill, decode].map(statistic);
+    let [prefill, decode] =
+        [prefill, decode].map(|errors| errors.iter().sum::<f32>() / errors.len() as f32);
     let report = format!("{name}: prefill errs by {prefill:.2e}, decode by {decode:.2e}");
     println!("{}, {report}", device.name());
     assert!(prefill <= limit && decode <= limit, "{report}; the limit is {limit:.2e}");
