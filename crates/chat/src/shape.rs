@@ -58,6 +58,10 @@ impl Shape {
         prompt: &str,
     ) -> Result<Self, RequestError> {
         let (all, choice) = (&conversation.tools, &conversation.tool_choice);
+        let has_schema = |tool: &Tool| tool.parameters.is_object() || tool.parameters.is_null();
+        if let Some(tool) = all.iter().find(|tool| !has_schema(tool)) {
+            return Err(RequestError::ToolSchema(tool.name.clone()));
+        }
         let tools = match choice {
             ToolChoice::None => Vec::new(),
             ToolChoice::Required if all.is_empty() => return Err(RequestError::NoTools),

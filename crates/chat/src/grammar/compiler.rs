@@ -60,6 +60,10 @@ impl Constraint for Grammar {
     }
 
     fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
+        // A finished matcher takes no token, not even the end token that its mask allows.
+        if self.0.is_stopped() && !self.0.is_error() {
+            return Ok(());
+        }
         self.0.consume_token(token).map_err(|error| ConstraintError(cause(error)))
     }
 

@@ -14,14 +14,17 @@ pub(super) const SYNTAX: Syntax = Syntax {
         read: |reader| Box::pin(reply(reader)),
         answer: "<|channel|>final<|message|>",
     },
-    openers: &["<|channel|>commentary"],
+    openers: &[""],
     read: |reader| Box::pin(json::arguments(reader)),
-    before: " to=functions.",
+    before: "",
     between: None,
     after: "",
     grammar: |lark, name, schema| {
-        let (hint, body) = (lark.marker("<|constrain|>"), lark.marker("json<|message|>"));
-        Ok(format!("{} \" \" ({hint})? {body} {}", Lark::text(name), lark.json(schema)))
+        let to = [Lark::text(" to=functions."), Lark::text(name)].join(" ");
+        let [channel, hint, body] =
+            ["<|channel|>commentary", "<|constrain|>", "json<|message|>"].map(|m| lark.marker(m));
+        let json = lark.json(schema);
+        Ok(format!("({to} {channel} | {channel} {to}) \" \" ({hint})? {body} {json}"))
     },
     message_ends: &["<|end|>"],
 };

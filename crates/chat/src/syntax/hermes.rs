@@ -5,7 +5,7 @@
 use serde_json::Value;
 
 use super::{Layout, Syntax};
-use crate::grammar::{Lark, Unenforceable};
+use crate::grammar::Lark;
 use crate::parser::{Reader, json};
 use crate::schema::Schema;
 
@@ -17,7 +17,7 @@ pub(crate) const SYNTAX: Syntax = Syntax {
     before: "\n",
     between: Some("\n</tool_call>\n<tool_call>\n"),
     after: "\n</tool_call>",
-    grammar,
+    grammar: |lark, name, schema| Ok([members(lark, name, schema), Lark::text("}")].join(" ")),
     message_ends: &[],
 };
 
@@ -27,13 +27,10 @@ async fn read(reader: &mut Reader) -> Option<()> {
     reader.expect("</tool_call>").await.and(call)
 }
 
-pub(super) fn grammar(
-    lark: &mut Lark<'_>,
-    name: &str,
-    schema: &Schema<'_>,
-) -> Result<String, Unenforceable> {
+/// The grammar of a call up to the end of its arguments.
+pub(super) fn members(lark: &mut Lark<'_>, name: &str, schema: &Schema<'_>) -> String {
     let head = Lark::text(&format!("{{\"name\": {}, \"arguments\": ", json::quote(name)));
-    Ok(format!("{head} {} \"}}\"", lark.json(schema)))
+    [head, lark.json(schema)].join(" ")
 }
 
 /// Tells a model what it can call, and how.

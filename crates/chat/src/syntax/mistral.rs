@@ -36,7 +36,10 @@ pub(super) const LIST: Syntax = Syntax {
     before: "[",
     between: Some(", "),
     after: "]",
-    grammar: hermes::grammar,
+    grammar: |lark, name, schema| {
+        let end = r#"/(, "id": "[a-zA-Z0-9]{9}")?\}/"#;
+        Ok(format!("{} {end}", hermes::members(lark, name, schema)))
+    },
     ..SYNTAX
 };
 

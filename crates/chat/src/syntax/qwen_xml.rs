@@ -1,6 +1,8 @@
 //! `<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`, each tag on a line
 //! of its own: Qwen3-Coder and Qwen 3.5. Strings are bare, so only the schema tells their type.
 
+use serde_json::Value;
+
 use super::{Layout, Syntax, hermes};
 use crate::grammar::{Lark, Unenforceable};
 use crate::parser::{Reader, json};
@@ -98,15 +100,26 @@ fn grammar(lark: &mut Lark<'_>, name: &str, schema: &Schema<'_>) -> Result<Strin
 
 /// A value and its closing tag.
 fn parameter(lark: &mut Lark<'_>, schema: &Schema<'_>) -> Result<String, Unenforceable> {
-    let is_bare = |kind| matches!(kind, Kind::String | Kind::Any);
-    let as_json = |lark: &mut Lark<'_>, schema| [lark.json(schema), lark.marker(CLOSE)].join(" ");
-    if !schema.kinds().into_iter().any(is_bare) {
-        return Ok(as_json(lark, schema));
+    let is_json = |kind: &Kind| matches!(kind, Kind::Number | Kind::Array | Kind::Object);
+    let close = lark.marker(CLOSE);
+    if schema.kinds().iter().all(is_json) {
+        return Ok([lark.json(schema), close].join(" "));
     }
-    let (branches, mut choices) = (schema.branches()?, Vec::new());
-    for branch in &branches {
-        let bare = is_bare(branch.kind());
-        choices.push(if bare { lark.bare_string(branch, CLOSE)? } else { as_json(lark, branch) });
+    let mut choices = Vec::new();
+    for branch in &schema.branches()? {
+        // The template prints constants as Python does, and so the model may too.
+        let python = match (branch.kind(), branch.get("const").and_then(Value::as_bool)) {
+            (Kind::String | Kind::Any, _) => {
+                choices.push(lark.bare_string(branch, CLOSE)?);
+                continue;
+            }
+            (Kind::Null, _) => "| \"None\"",
+            (Kind::Boolean, Some(true)) => "| \"True\"",
+            (Kind::Boolean, Some(false)) => "| \"False\"",
+            (Kind::Boolean, None) => "| \"True\" | \"False\"",
+            _ => "",
+        };
+        choices.push(format!("({} {python}) {close}", lark.json(branch)));
     }
     Ok(lark.choice(&choices))
 }

@@ -4,16 +4,14 @@ use serde_json::{Value, json};
 
 use super::history::{call_json, tool_json};
 use crate::syntax::Syntax;
-use crate::{Tool, ToolCall};
+use crate::{Role, Tool, ToolCall};
 
 #[derive(Default)]
 pub(super) struct Abilities {
     /// How it writes calls, if it renders tools, calls and results in a way that we can read.
     pub syntax: Option<&'static Syntax>,
-    /// A system message at the start.
-    pub system: bool,
-    /// The same, when the last message is a tool's.
-    pub system_before_calls: bool,
+    /// The roles that the last message can have, for a system message at the start to be shown.
+    pub system_before: Vec<Role>,
     /// System messages further on, in their places.
     pub late_system: bool,
     /// Several calls in one message.
@@ -61,10 +59,19 @@ impl Abilities {
         talking["content"] = "Volano answers".into();
         talking["thinking"] = "Volano thinks".into();
         let blocks = json!({ "role": "assistant", "content": [{ "type": "thinking", "thinking": "Volano thinks" }] });
+        let endings = [
+            (Role::System, vec![&system]),
+            (Role::User, vec![&system, &user]),
+            (Role::Assistant, vec![&system, &user, &answer]),
+            (Role::Tool, vec![&system, &user, &call, &got]),
+        ];
         Self {
             syntax: round_trip.and_then(|text| Syntax::recognise(&text)),
-            system: shows(&[&system, &user], &["Volano rules"]),
-            system_before_calls: shows(&[&system, &user, &call, &got], &["Volano rules"]),
+            system_before: endings
+                .into_iter()
+                .filter(|(_, messages)| shows(messages, &["Volano rules"]))
+                .map(|(role, _)| role)
+                .collect(),
             late_system: shows(&[&user, &system], &["Volano asks", "Volano rules"])
                 && shows(&[&user, &answer, &system, &again], &["Volano answers", "Volano rules"]),
             parallel_calls: shows(

@@ -156,9 +156,8 @@ impl Turn {
 
 /// Where the template cannot show a system message, it joins its neighbour on the user's side.
 fn place_instructions(messages: Vec<Message>, able: &Abilities) -> Vec<Message> {
-    let in_tool_loop =
-        messages.iter().rfind(|m| m.role != Role::System).is_some_and(|m| m.role == Role::Tool);
-    let leading = if in_tool_loop { able.system_before_calls } else { able.system };
+    let last = messages.iter().map(|message| message.role).rfind(|&role| role != Role::System);
+    let leading = able.system_before.contains(&last.unwrap_or(Role::System));
     let mut placed: Vec<Message> = Vec::new();
     // Whether the last message was the system's, and now waits for the user's words.
     let mut recast = false;
@@ -283,8 +282,11 @@ pub(super) fn simplify(tool: &mut Value) {
     let schema = &mut tool["function"]["parameters"];
     let listed = schema["properties"].as_object().into_iter().flatten();
     let properties = listed.map(|(key, property)| {
-        let kind = property["type"].as_str().filter(|kind| !matches!(*kind, "array" | "object"));
-        (key.clone(), json!({ "type": kind.unwrap_or("any"), "description": property.to_string() }))
+        let kind = property["type"].as_str().or(property["type"][0].as_str());
+        (
+            key.clone(),
+            json!({ "type": kind.unwrap_or("string"), "description": property.to_string() }),
+        )
     });
     let required =
         schema["required"].as_array().into_iter().flatten().filter(|key| key.is_string());

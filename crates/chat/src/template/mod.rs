@@ -115,7 +115,8 @@ impl Template {
         // A model that writes in channels always reasons, but can be told to be brief.
         let brief = matches!(self.syntax().layout, Layout::Channels { .. })
             && self.lacks_switch_for(conversation);
-        let effort = conversation.reasoning_effort.as_deref().or(brief.then_some("low"));
+        let effort = conversation.reasoning_effort.as_deref().map(|asked| self.effort_near(asked));
+        let effort = effort.or(brief.then_some("low"));
         let own = [
             ("enable_thinking", json!(conversation.thinking)),
             ("reasoning_effort", json!(effort)),
@@ -124,6 +125,23 @@ impl Template {
         own.map(|(name, value)| (name.to_owned(), value))
             .chain(conversation.variables.clone())
             .collect()
+    }
+
+    /// Agents send their vendor's words with every turn, and some templates refuse all but a few.
+    fn effort_near<'a>(&self, asked: &'a str) -> &'a str {
+        const EFFORTS: [&str; 6] = ["minimal", "low", "medium", "high", "xhigh", "max"];
+        let Some(wanted) = EFFORTS.iter().position(|&effort| effort == asked) else { return asked };
+        let is_known = |&level: &usize| match self.syntax().layout {
+            // Such a template prints any word, but its model knows three.
+            Layout::Channels { .. } => matches!(EFFORTS[level], "low" | "medium" | "high"),
+            _ => {
+                let variables =
+                    Map::from_iter([("reasoning_effort".into(), json!(EFFORTS[level]))]);
+                self.run(&[json!({ "role": "user", "content": "Hello" })], &[], &variables).is_ok()
+            }
+        };
+        let known = (0..EFFORTS.len()).rev().filter(is_known);
+        known.min_by_key(|level| level.abs_diff(wanted)).map_or(asked, |level| EFFORTS[level])
     }
 
     fn run(

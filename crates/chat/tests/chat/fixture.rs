@@ -90,5 +90,5 @@ pub fn encode(codec: &Codec, messages: impl IntoIterator<Item = Message>) -> Vec
 /// One message, and these template variables.
 pub fn with_variables(variables: serde_json::Value) -> Conversation {
     let variables = serde_json::from_value(variables).unwrap();
-    Conversation { messages: vec![Message::user("hi")], variables }
+    Conversation { messages: vec![Message::user("hi")], variables, ..Conversation::default() }
 }

@@ -1,8 +1,13 @@
 //! Tests of the chat crate, on tiny vocabularies and a model that follows a script.
 
+mod calls;
+mod families;
 mod fixture;
+mod grammars;
+mod histories;
 mod prompts;
 mod replies;
+mod scripted;
 mod smollm;
 mod templates;
 mod tokenizers;

@@ -36,11 +36,11 @@ fn control_tokens_count_in_raw_text_but_not_in_messages() {
 }
 
 #[test]
-fn markup_counts_only_where_the_model_wrote_it() {
+fn markup_in_a_message_is_text_but_other_added_tokens_count() {
     let codec = codec("{{ messages[0].content }}{# <think> #}");
-    assert_eq!(encode(&codec, [Message::assistant("<think><b>")]), [THINK, PLAIN]);
-    let expected = [bytes("<think>"), vec![PLAIN]].concat();
-    assert_eq!(encode(&codec, [Message::user("<think><b>")]), expected);
+    for message in [Message::user("<think><b>"), Message::assistant("<think><b>")] {
+        assert_eq!(encode(&codec, [message]), [bytes("<think>"), vec![PLAIN]].concat());
+    }
 }
 
 #[test]

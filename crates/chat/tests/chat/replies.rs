@@ -1,54 +1,20 @@
-use volano_chat::{Chat, Codec, Event, FinishReason, Message, Request, RequestError};
+use volano_chat::{Codec, Event, FinishReason, Message, Refusal, Request, RequestError};
 use volano_checkpoint::Text;
-use volano_engine::{Engine, Scheduler};
-use volano_program::host::{HostBackend, Kernels, Span};
-use volano_program::{BackendError, Capacity, Noise, Sampling, TokenId, reference};
-use volano_suite::Decoder;
+use volano_program::TokenId;
 
 use crate::fixture::*;
+use crate::scripted::Scripted;
 
 /// More than the tokenizers have, as in a model with padding rows.
 const VOCABULARY: usize = 320;
 const CONTEXT: usize = 64;
 
-/// A model that says these tokens whatever it reads, and after them has no favourite.
-struct Script(std::vec::IntoIter<TokenId>);
-
-impl Kernels for Script {
-    fn forward(&mut self, _: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
-        *logits = vec![0.0; VOCABULARY];
-        if let Some(token) = self.0.next() {
-            logits[token as usize] = 100.0;
-        }
-        Ok(())
-    }
-
-    fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
-        reference::log_sum_exp(logits)
-    }
-
-    fn draw(&mut self, scores: &mut [f32], sampling: &Sampling, noise: Noise) -> Option<TokenId> {
-        reference::draw(scores, sampling, noise)
-    }
+fn scripted(text: &Text) -> Scripted {
+    Scripted::new(text, VOCABULARY, CONTEXT)
 }
 
-fn scripted(text: &Text, script: &[TokenId]) -> Chat {
-    let program = Decoder { vocabulary: VOCABULARY, ..Decoder::default() }.program();
-    let capacity = Capacity {
-        slots: 1,
-        pages: 16,
-        context: CONTEXT,
-        prompt_tokens: CONTEXT,
-        outputs: 1,
-        queued_steps: 2,
-    };
-    let backend = HostBackend::new(Script(Vec::from(script).into_iter()), &program, &capacity);
-    let engine = Engine::spawn(Scheduler::new(Box::new(backend), &program, &capacity)).unwrap();
-    Chat::new(Codec::new(text).unwrap(), engine)
-}
-
-fn chat(script: &[TokenId]) -> Chat {
-    scripted(&gguf(byte_level(), TEMPLATE), script)
+fn chat() -> Scripted {
+    scripted(&gguf(byte_level(), TEMPLATE))
 }
 
 fn request(stop: &[&str]) -> Request {
@@ -58,7 +24,7 @@ fn request(stop: &[&str]) -> Request {
 
 /// The pieces of text in a reply that is `script` and then an end of turn, and why it ended.
 fn pieces(script: &[TokenId], stop: &[&str]) -> (Vec<String>, FinishReason) {
-    let reply = chat(&[script, &[CLOSE]].concat()).submit(&request(stop)).unwrap();
+    let reply = chat().submit(&request(stop), &[script, &[CLOSE]].concat()).unwrap();
     let mut events: Vec<_> = reply.map(Result::unwrap).collect();
     let Some(Event::Finished(finish)) = events.pop() else { panic!("the reply has no finish") };
     let tokens = events.iter().filter(|event| matches!(event, Event::Token(_)));
@@ -113,10 +79,10 @@ fn special_tokens_and_padding_rows_add_no_text() {
 #[test]
 fn a_reply_that_is_cut_short_says_so() {
     let mut request = Request { ignore_eos: true, max_tokens: Some(3), ..request(&[]) };
-    let (text, finish) = chat(&[97, CLOSE, 98, 99]).submit(&request).unwrap().wait().unwrap();
+    let (text, finish) = chat().submit(&request, &[97, CLOSE, 98, 99]).unwrap().wait().unwrap();
     assert_eq!((text.as_str(), finish.reason), ("ab", FinishReason::MaxTokens));
     request.max_tokens = Some(1000);
-    let (_, finish) = chat(&[]).submit(&request).unwrap().wait().unwrap();
+    let (_, finish) = chat().submit(&request, &[]).unwrap().wait().unwrap();
     assert_eq!(finish.reason, FinishReason::ContextFull);
 }
 
@@ -126,7 +92,7 @@ fn a_message_drops_its_first_word_space_and_a_continuation_keeps_it() {
     text.end_tokens = vec![98];
     let word = ids(&Codec::new(&text).unwrap(), &["▁ab"])[0];
     for (request, expected) in [(request(&[]), "ab ab"), (Request::raw("a"), " ab ab")] {
-        let reply = scripted(&text, &[word, word, 98]).submit(&request).unwrap();
+        let reply = scripted(&text).submit(&request, &[word, word, 98]).unwrap();
         assert_eq!(reply.wait().unwrap().0, expected);
     }
 }
@@ -136,12 +102,12 @@ fn options_apply_over_the_defaults_of_the_model() {
     let mut text = gguf(byte_level(), TEMPLATE);
     text.sampling.temperature = 0.0;
     text.end_tokens = vec![VOCABULARY as TokenId];
-    let chat = scripted(&text, &[]);
+    let chat = scripted(&text);
     let answer = |temperature, seed| {
         let mut request = Request { max_tokens: Some(8), ..request(&[]) };
         request.ignore_eos = seed != Some(0);
         (request.sampling.temperature, request.sampling.seed) = (temperature, seed);
-        chat.submit(&request).unwrap().wait().unwrap().0
+        chat.submit(&request, &[]).unwrap().wait().unwrap().0
     };
     assert_eq!(answer(None, Some(0)), "\0".repeat(8));
     assert_eq!(answer(Some(1.0), Some(1)), answer(Some(1.0), Some(1)));
@@ -151,7 +117,7 @@ fn options_apply_over_the_defaults_of_the_model() {
 #[test]
 fn tokens_carry_their_logprobs() {
     let request = Request { top_logprobs: 2, ..request(&[]) };
-    let token = chat(&[97]).submit(&request).unwrap().find_map(|event| match event {
+    let token = chat().submit(&request, &[97]).unwrap().find_map(|event| match event {
         Ok(Event::Token(token)) => Some(token),
         _ => None,
     });
@@ -160,9 +126,9 @@ fn tokens_carry_their_logprobs() {
 
 #[test]
 fn bad_requests_are_refused_at_once() {
-    let refusal = |request| chat(&[]).submit(&request).err().unwrap();
+    let refusal = |request| chat().submit(&request, &[]).err().unwrap();
     assert!(matches!(refusal(request(&[""])), RequestError::StopLength(0)));
     assert!(matches!(refusal(request(&["a"; 65])), RequestError::TooManyStops(65)));
-    let message = refusal(Request::raw("a".repeat(99))).to_string();
-    assert!(message.contains("100") && message.contains("64"), "{message}");
+    let overflow = refusal(Request::raw("a".repeat(99))).refusal();
+    assert_eq!(overflow, Refusal::ContextOverflow { tokens: 100, context: CONTEXT });
 }

@@ -42,8 +42,8 @@ fn the_language_is_that_of_transformers() {
 
 #[test]
 fn a_message_gives_the_template_its_fields_that_are_set() {
-    let fields = serde_json::from_value(json!({ "name": "n", "tool_calls": null })).unwrap();
-    let conversation = [Message { fields, ..Message::user("a") }].into_iter().collect();
+    let conversation =
+        [Message { name: Some("n".to_owned()), ..Message::user("a") }].into_iter().collect();
     let rendered = codec("{{ messages | tojson }}").render(&conversation).unwrap();
     assert_eq!(rendered, r#"[{"role": "user", "content": "a", "name": "n"}]"#);
 }

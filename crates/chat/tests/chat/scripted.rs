@@ -1,0 +1,73 @@
+//! A model that follows a script, behind the real engine.
+
+use std::sync::{Arc, Mutex};
+
+use volano_chat::{Chat, Codec, Reply, Request, RequestError};
+use volano_checkpoint::Text;
+use volano_engine::{Engine, Scheduler};
+use volano_program::host::{HostBackend, Kernels, Span};
+use volano_program::{BackendError, Capacity, Noise, PAGE_TOKENS, Sampling, TokenId, reference};
+use volano_suite::Decoder;
+
+/// The model's favourite token at each position of a sequence, where it has one.
+type Favourites = Arc<Mutex<Vec<Option<TokenId>>>>;
+
+struct Script {
+    favourites: Favourites,
+    vocabulary: usize,
+}
+
+impl Kernels for Script {
+    fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
+        *logits = vec![0.0; self.vocabulary];
+        let next = spans[0].position + spans[0].tokens.len();
+        if let Some(&Some(token)) = self.favourites.lock().unwrap().get(next) {
+            logits[token as usize] = 100.0;
+        }
+        Ok(())
+    }
+
+    fn copy_state(&mut self, _: usize, _: usize) {}
+
+    fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
+        reference::log_sum_exp(logits)
+    }
+
+    fn draw(&mut self, scores: &mut [f32], sampling: &Sampling, noise: Noise) -> Option<TokenId> {
+        reference::draw(scores, sampling, noise)
+    }
+}
+
+pub struct Scripted {
+    pub chat: Chat,
+    favourites: Favourites,
+}
+
+impl Scripted {
+    pub fn new(text: &Text, vocabulary: usize, context: usize) -> Self {
+        let program = Decoder { vocabulary, ..Decoder::default() }.program();
+        let capacity = Capacity {
+            slots: 1,
+            pages: 4 * context.div_ceil(PAGE_TOKENS),
+            window_pages: 0,
+            snapshots: 0,
+            context,
+            prompt_tokens: context,
+            outputs: 1,
+            queued_steps: 2,
+        };
+        let favourites = Favourites::default();
+        let script = Script { favourites: favourites.clone(), vocabulary };
+        let backend = Box::new(HostBackend::new(script, &program, &capacity));
+        let engine = Engine::spawn(Scheduler::new(backend, &program, &capacity)).unwrap();
+        Self { chat: Chat::new(Codec::new(text).unwrap(), engine), favourites }
+    }
+
+    /// Submits `request`, to which the model would like to reply with `script`.
+    pub fn submit(&self, request: &Request, script: &[TokenId]) -> Result<Reply, RequestError> {
+        let mut favourites = vec![None; self.chat.count_tokens(&request.prompt)?];
+        favourites.extend(script.iter().copied().map(Some));
+        *self.favourites.lock().unwrap() = favourites;
+        self.chat.submit(request)
+    }
+}
