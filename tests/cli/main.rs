@@ -6,3 +6,4 @@ mod inspect;
 mod library;
 mod run;
 mod scratch;
+mod serve;

@@ -103,3 +103,16 @@ fn smollm2_knows_the_capital_of_france() {
     assert!(ran.output().contains("Paris"), "{}", ran.stdout);
     assert!(!ran.stderr.contains("cut short"), "{}", ran.stderr);
 }
+
+#[test]
+fn reasoning_goes_to_stderr_and_can_be_switched_off() {
+    let model = Scratch::new();
+    let template =
+        "{{ messages[0].content }}{% if enable_thinking is not false %}<think>{% endif %}";
+    model.write("chat_template.jinja", template);
+    let thinking = model.run(&[&["Hi"][..], &SEEDED].concat());
+    let thought = reply(&model, &["--raw", "Hi<think>"]);
+    assert_eq!(thinking.output(), "");
+    assert!(thinking.stderr.contains(&format!("[reasoning]\n{thought}")), "{}", thinking.stderr);
+    assert_eq!(reply(&model, &["Hi", "--reasoning", "off"]), reply(&model, &["--raw", "Hi"]));
+}

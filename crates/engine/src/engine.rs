@@ -74,6 +74,11 @@ impl Engine {
         self.bounds.context
     }
 
+    /// The most requests that it takes at a time, running and waiting.
+    pub fn most_requests(&self) -> usize {
+        self.status.slots.saturating_add(self.queue_limit)
+    }
+
     /// How many token ids the model knows.
     pub fn vocabulary(&self) -> usize {
         self.bounds.vocabulary

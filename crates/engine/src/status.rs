@@ -56,7 +56,7 @@ pub(crate) struct Totals {
 
 pub(crate) struct Status {
     totals: Totals,
-    slots: usize,
+    pub slots: usize,
     /// Requests that are accepted and not over.
     tickets: AtomicUsize,
     running: AtomicUsize,

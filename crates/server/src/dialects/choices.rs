@@ -66,7 +66,7 @@ impl<S: Style> Dialect for Choices<S> {
         let samples = body.get("n").optional()?.map_or(1, NonZeroUsize::get);
         let returns_ids: bool = body.get("return_token_ids").or_default()?;
         let prompts = S::read(body, chat)?;
-        check_count(prompts.len().saturating_mul(samples))?;
+        check_count(prompts.len().saturating_mul(samples), chat)?;
         let (mut requests, mut choices) = (Vec::new(), Vec::new());
         for (request, style) in prompts {
             let prompt_ids =
@@ -148,9 +148,11 @@ impl<S: Style> Dialect for Choices<S> {
     }
 }
 
-pub fn check_count(choices: usize) -> Result<(), Failure> {
-    let problem = || format!("{choices} choices were asked for, but the limit is {MAX_CHOICES}");
-    if choices <= MAX_CHOICES { Ok(()) } else { Err(Failure::BadRequest(problem())) }
+/// More than the engine ever takes at once is a mistake, since trying again would not help.
+pub fn check_count(choices: usize, chat: &Chat) -> Result<(), Failure> {
+    let limit = MAX_CHOICES.min(chat.engine().most_requests());
+    let problem = || format!("{choices} choices were asked for, but the limit is {limit}");
+    if choices <= limit { Ok(()) } else { Err(Failure::BadRequest(problem())) }
 }
 
 impl<S: Style> Choices<S> {

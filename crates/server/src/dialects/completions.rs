@@ -57,7 +57,7 @@ impl Style for TextStyle {
             let style = Self { echo, logprobs: logprobs.is_some(), unscored, covered: (0, 0) };
             Ok((Request { prompt, ..settings.clone() }, style))
         };
-        prompts(&body.get("prompt"))?.into_iter().map(read).collect()
+        prompts(&body.get("prompt"), chat)?.into_iter().map(read).collect()
     }
 
     fn opening(&self) -> Value {
@@ -122,14 +122,14 @@ impl TextStyle {
 }
 
 /// One prompt or a list of them, each a string or a list of token ids.
-fn prompts(field: &Field<'_>) -> Result<Vec<Prompt>, Failure> {
+fn prompts(field: &Field<'_>, chat: &Chat) -> Result<Vec<Prompt>, Failure> {
     let prompt = |field: &Field<'_>| match field.as_text() {
         Some(text) => Ok(Prompt::Raw(text.to_owned())),
         None => field.required().map(Prompt::Tokens),
     };
     match field.value()?.as_array() {
         Some(batch) if batch.first().is_some_and(|first| !first.is_number()) => {
-            check_count(batch.len())?;
+            check_count(batch.len(), chat)?;
             field.items()?.map(|item| prompt(&item)).collect()
         }
         _ => Ok(vec![prompt(field)?]),

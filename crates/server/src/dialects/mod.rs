@@ -28,36 +28,29 @@ fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-/// Watches one reply's events for how it ends.
+/// How a reply ended, once it has.
 #[derive(Default)]
-struct Ending {
-    finish: Option<Finish>,
-    in_call: bool,
-}
+struct Ending(Option<Finish>);
 
 impl Ending {
     fn absorb(&mut self, event: &Event) {
-        match event {
-            Event::CallStart { .. } => self.in_call = true,
-            Event::CallEnd { .. } => self.in_call = false,
-            Event::Finished(finish) => self.finish = Some(finish.clone()),
-            _ => {}
+        if let Event::Finished(finish) = event {
+            self.0 = Some(finish.clone());
         }
     }
 
     fn reason(&self) -> Option<&FinishReason> {
-        self.finish.as_ref().map(|finish| &finish.reason)
+        self.0.as_ref().map(|finish| &finish.reason)
     }
 
-    /// Whether the reply is incomplete, as it also is if the model stopped in the middle of a call.
+    /// The APIs have no word for a broken call, but it must not pass for a complete one.
     fn is_cut_short(&self) -> bool {
-        self.reason().is_some_and(|reason| {
-            self.in_call || matches!(reason, FinishReason::MaxTokens | FinishReason::ContextFull)
-        })
+        use FinishReason::{BrokenCall, ContextFull, MaxTokens};
+        matches!(self.reason(), Some(MaxTokens | ContextFull | BrokenCall))
     }
 
     /// One of the counts in [`Finish`], which is zero until then.
     fn count(&self, which: fn(&Finish) -> usize) -> usize {
-        self.finish.as_ref().map_or(0, which)
+        self.0.as_ref().map_or(0, which)
     }
 }

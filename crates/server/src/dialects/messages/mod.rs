@@ -3,7 +3,7 @@
 mod request;
 
 use serde_json::{Map, Value, json};
-use volano_chat::{Chat, Event, FinishReason, Prompt, Request};
+use volano_chat::{Chat, Event, FinishReason, Prompt, Request, Role};
 
 use super::blocks::{Block, Blocks, Change, Kind};
 use super::{fresh_id, options};
@@ -27,7 +27,12 @@ pub struct Messages {
 impl Dialect for Messages {
     fn read(body: &Field<'_>, model: &str, _: &Chat) -> Result<(Order, Self), Failure> {
         let format = body.get("output_config").get("format").or(body.get("output_format"));
-        let prompt = Prompt::Chat(request::conversation(body)?);
+        let conversation = request::conversation(body)?;
+        if conversation.messages.last().is_some_and(|last| last.role == Role::Assistant) {
+            let problem = "ends with the assistant's, but continuing a message is not supported";
+            return Err(body.get("messages").invalid(problem));
+        }
+        let prompt = Prompt::Chat(conversation);
         let request = Request { prompt, ..options::request(body, &format)? };
         let (id, model) = (fresh_id("msg_"), model.to_owned());
         Ok((request.into(), Self { id, model, prompt_tokens: 0, blocks: Blocks::default() }))

@@ -1,0 +1,119 @@
+//! Responses, as Codex uses it.
+
+use serde_json::{Value, json};
+
+use crate::client::{BUSY_REPLY, RESPONSES, Running, asking, joined, path_schema, types, with};
+
+fn ask(more: Value) -> Value {
+    let read = json!({"type": "function", "name": "read", "parameters": path_schema()});
+    let grammar = json!({"type": "grammar", "syntax": "lark", "definition": "start: /.+/"});
+    let tools = json!([
+        read,
+        {"type": "namespace", "name": "mcp__files__", "description": "", "tools": [read]},
+        {"type": "custom", "name": "apply_patch", "format": grammar},
+        {"type": "web_search"},
+    ]);
+    let usual =
+        json!({"instructions": "Be brief.", "tools": tools, "reasoning": null, "store": false});
+    asking(RESPONSES, "Hello", with(usual, more))
+}
+
+fn done_items(events: &[Value]) -> Value {
+    let done = events.iter().filter(|event| event["type"] == "response.output_item.done");
+    done.map(|event| event["item"].clone()).collect()
+}
+
+#[test]
+fn items_are_built_up_by_numbered_events() {
+    let server = Running::saying(BUSY_REPLY);
+    let events = server.stream(RESPONSES, &ask(json!({}))).events();
+    let item = |inner: &str| format!("output_item.added {inner} output_item.done");
+    let text =
+        |kind| item(&format!("content_part.added {kind}.delta {kind}.done content_part.done"));
+    let call = item("function_call_arguments.delta function_call_arguments.done");
+    let (reasoning, message) = (text("reasoning_text"), text("output_text"));
+    let expected = format!("created in_progress {reasoning} {message} {call} {call} completed");
+    assert_eq!(types(&events).join(" ").replace("response.", ""), expected);
+    assert!(events.iter().zip(0..).all(|(event, number)| event["sequence_number"] == number));
+
+    let streamed = &events.last().unwrap()["response"];
+    assert_eq!(streamed["output"], done_items(&events));
+    let whole = server.whole(RESPONSES, &ask(json!({})));
+    assert_eq!(whole["usage"]["total_tokens"], streamed["usage"]["total_tokens"]);
+    for (index, key) in ["/content/0/text", "/content/0/text", "/arguments"].into_iter().enumerate()
+    {
+        let own = Vec::from_iter(events.iter().filter(|e| e["output_index"] == index).cloned());
+        assert_eq!(whole["output"][index].pointer(key), Some(&json!(joined(&own, "/delta"))));
+    }
+}
+
+#[test]
+fn namespaces_and_custom_tools_go_there_and_back() {
+    let calls = [
+        r#"{"name": "mcp__files__read", "arguments": {"path": "a"}}"#,
+        r#"{"name": "apply_patch", "arguments": {"input": "  +\"x\"\n"}}"#,
+    ];
+    let server =
+        Running::saying(&calls.map(|c| format!("<tool_call>\n{c}\n</tool_call>")).join("\n"));
+    let events = server.stream(RESPONSES, &ask(json!({}))).events();
+    let heard = server.heard();
+    assert!(heard.contains("start: /.+/") && !heard.contains("web_search"), "{heard}");
+    let items = done_items(&events);
+    let (read, patch) = (&items[0], &items[1]);
+    assert_eq!(json!([read["namespace"], read["name"]]), json!(["mcp__files__", "read"]));
+    assert_eq!(json!([patch["type"], patch["input"]]), json!(["custom_tool_call", "  +\"x\"\n"]));
+    assert!(types(&events).contains(&"response.custom_tool_call_input.done"));
+
+    let parts = json!([{"type": "input_text", "text": "Patched"}]);
+    let input = json!([
+        {"role": "user", "content": "Hello"},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        read,
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Wait."}]},
+        patch,
+        {"type": "web_search_call", "status": "completed"},
+        {"type": "function_call_output", "call_id": read["call_id"], "output": "Read"},
+        {"type": "custom_tool_call_output", "call_id": patch["call_id"], "output": parts},
+        {"type": "message", "role": "developer", "content": "Hurry."},
+    ]);
+    server.whole(RESPONSES, &ask(json!({"input": input})));
+    let later = server.heard();
+    let mut rest = later.strip_prefix(&heard).unwrap();
+    for piece in ["Hm.", "Wait.", calls[0], calls[1], "tool\nRead", "tool\nPatched", "Hurry."] {
+        rest = rest.split_once(piece).unwrap_or_else(|| panic!("no {piece} in {later}")).1;
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_short_is_never_done() {
+    let server = Running::saying(BUSY_REPLY);
+    let events = server.stream(RESPONSES, &ask(json!({"max_output_tokens": 70}))).events();
+    assert_eq!(done_items(&events).as_array().unwrap().len(), 2);
+    let last = events.last().unwrap();
+    assert_eq!(last["type"], "response.incomplete");
+    assert_eq!(last["response"]["incomplete_details"]["reason"], "max_output_tokens");
+    assert_eq!(last["response"]["output"][2]["status"], "incomplete");
+}
+
+#[test]
+fn overflow_fails_a_stream_from_within() {
+    let (server, body) = (Running::saying("Hi"), ask(json!({"input": "x".repeat(5000)})));
+    let events = server.stream(RESPONSES, &body).events();
+    assert_eq!(types(&events), ["response.created", "response.in_progress", "response.failed"]);
+    assert_eq!(events[2]["response"]["error"]["code"], "context_length_exceeded");
+    assert_eq!(
+        server.post(RESPONSES, &body).expect(400)["error"]["code"],
+        "context_length_exceeded"
+    );
+}
+
+#[test]
+fn stored_state_is_refused() {
+    let server = Running::saying("Hi");
+    for (more, path) in [
+        (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
+        (json!({"input": [{"type": "item_reference", "id": "msg_1"}]}), "input[0]"),
+    ] {
+        assert_eq!(server.post(RESPONSES, &ask(more)).expect(400)["error"]["param"], path);
+    }
+}

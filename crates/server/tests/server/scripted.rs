@@ -1,0 +1,149 @@
+//! A model that says what it is told to, under the real engine and sampler.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard},
+    thread,
+    time::Duration,
+};
+
+use volano_chat::{Chat, Codec};
+use volano_checkpoint::{GgufVocabulary, Text, TokenType, TokenizerData};
+use volano_engine::{Engine, Scheduler};
+use volano_program::host::{HostBackend, Kernels, Span};
+use volano_program::reference::{self, Reference};
+use volano_program::{
+    BackendError, Capacity, Device, Noise, PAGE_TOKENS, PageId, Sampling, TokenId,
+};
+use volano_suite::Decoder;
+
+pub const CONTEXT: usize = 4096;
+pub const SLOTS: usize = 4;
+pub const QUEUE: usize = 2;
+
+/// Each byte is its own id, and these follow.
+const CONTROLS: [&str; 3] = ["<s>", "<|im_start|>", "<|im_end|>"];
+const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
+pub const BOS: TokenId = 256;
+pub const END: TokenId = 258;
+const VOCABULARY: usize = 256 + CONTROLS.len() + TAGS.len();
+
+#[derive(Default)]
+pub struct Script {
+    /// Every reply. What follows its end is its start.
+    pub reply: Vec<TokenId>,
+    /// The last prompt that was answered.
+    pub heard: Vec<TokenId>,
+    /// Positions computed so far.
+    pub work: usize,
+    /// While set, no step ends.
+    pub paused: bool,
+    pub step_time: Duration,
+    pub broken: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Scripted {
+    script: Arc<Mutex<Script>>,
+    /// The tokens stand in for keys and values, so a wrong page gives a wrong prompt.
+    pages: HashMap<PageId, [TokenId; PAGE_TOKENS]>,
+}
+
+impl Scripted {
+    pub fn script(&self) -> MutexGuard<'_, Script> {
+        self.script.lock().unwrap()
+    }
+
+    /// Starts an engine whose cache holds one context.
+    pub fn chat(&self) -> Chat {
+        let program = Decoder { layers: 1, vocabulary: VOCABULARY, ..Decoder::default() }.program();
+        let capacity = Capacity {
+            slots: SLOTS,
+            context: CONTEXT,
+            pages: CONTEXT / PAGE_TOKENS,
+            prompt_tokens: PAGE_TOKENS,
+            ..Reference.preferred_capacity()
+        };
+        let backend = Box::new(HostBackend::new(self.clone(), &program, &capacity));
+        let engine = Engine::spawn(Scheduler::new(backend, &program, &capacity)).unwrap();
+        Chat::new(Codec::new(&text()).unwrap(), engine.with_queue_limit(QUEUE))
+    }
+}
+
+impl Kernels for Scripted {
+    fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
+        while self.script().paused {
+            thread::sleep(Duration::from_millis(1));
+        }
+        let step_time = self.script().step_time;
+        thread::sleep(step_time);
+        let mut script = self.script.lock().unwrap();
+        if script.broken {
+            return Err(BackendError::Device("it fell off the bus".into()));
+        }
+        logits.clear();
+        for span in spans {
+            script.work += span.tokens.len();
+            for (at, &token) in (span.position..).zip(&span.tokens) {
+                let page = self.pages.entry(span.pages[at / PAGE_TOKENS]).or_insert([0; _]);
+                page[at % PAGE_TOKENS] = token;
+            }
+            let end = span.position + span.tokens.len();
+            let all: Vec<_> = span.pages.iter().flat_map(|page| self.pages[page]).collect();
+            for length in end + 1 - span.outputs..=end {
+                let next = script.next_after(&all[..length]);
+                logits.extend((0..VOCABULARY as TokenId).map(|id| match id {
+                    _ if id == next => 8.0,
+                    // Where a grammar forbids the script, white space must not go on for ever.
+                    0..=32 => -1.0,
+                    _ => 0.0,
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    fn copy_state(&mut self, _: usize, _: usize) {}
+
+    fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
+        reference::log_sum_exp(logits)
+    }
+
+    fn draw(&mut self, scores: &mut [f32], sampling: &Sampling, noise: Noise) -> Option<TokenId> {
+        reference::draw(scores, sampling, noise)
+    }
+}
+
+impl Script {
+    fn next_after(&mut self, tokens: &[TokenId]) -> TokenId {
+        let said = (0..self.reply.len()).rfind(|&said| tokens.ends_with(&self.reply[..said]));
+        if said == Some(0) {
+            self.heard = tokens.to_vec();
+        }
+        said.map_or(END, |said| self.reply[said])
+    }
+}
+
+fn text() -> Text {
+    let is_printed = |byte| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..);
+    let mut stand_ins = '\u{100}'..;
+    let bytes = (0..=255).map(|b| if is_printed(b) { b.into() } else { stand_ins.next().unwrap() });
+    let types = [(TokenType::Normal, 256), (TokenType::Control, 3), (TokenType::UserDefined, 4)];
+    let named = CONTROLS.into_iter().chain(TAGS).map(String::from);
+    let vocabulary = GgufVocabulary {
+        model: "gpt2".to_owned(),
+        pre: Some("llama-bpe".to_owned()),
+        tokens: bytes.map(|printed: char| printed.to_string()).chain(named).collect(),
+        types: types.into_iter().flat_map(|(kind, count)| vec![kind; count]).collect(),
+        bos: Some(BOS),
+        ..GgufVocabulary::default()
+    };
+    let special_tokens = [("bos_token", "<s>"), ("eos_token", "<|im_end|>")];
+    Text {
+        tokenizer: TokenizerData::Gguf(vocabulary),
+        templates: [(Text::DEFAULT_TEMPLATE.into(), include_str!("template.jinja").into())].into(),
+        special_tokens: special_tokens.map(|(name, text)| (name.into(), text.into())).into(),
+        end_tokens: Vec::new(),
+        sampling: Sampling { temperature: 0.0, ..Sampling::default() },
+    }
+}
