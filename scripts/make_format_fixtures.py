@@ -42,7 +42,7 @@ Module = dict[str, Tensor]
 def weights(*shape: int) -> Tensor:
     """Rows and columns differ in size, so that no two scales agree."""
     uneven = (0.5 + torch.rand(*shape[:-1], 1)) * (0.5 + torch.rand(shape[-1]))
-    return torch.randn(shape) * uneven / shape[-1] ** 0.5
+    return torch.div(torch.randn(shape) * uneven, shape[-1] ** 0.5)
 
 
 def write(name: str, config: Json, modules: dict[str, Module]) -> None:
@@ -93,13 +93,12 @@ def write_mxfp4() -> None:
     write("mxfp4", method("mxfp4"), {"experts.down_proj": module})
 
 
-def fp8(
-    weight: Tensor, block: tuple[int, int] | None, scale_format: str = "float"
-) -> Module:
+def fp8(weight: Tensor, block: Any, scale_format: str = "float") -> Module:
     config = FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_format)
-    quantizer = SimpleNamespace(quantization_config=config)
-    codes, scales = Fp8Quantize(quantizer).convert({"m.weight": weight}).values()
-    decoded = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
+    steps: list[Any] = [Fp8Quantize, Fp8Dequantize]
+    pack, unpack = (step(SimpleNamespace(quantization_config=config)) for step in steps)
+    codes, scales = pack.convert({"m.weight": weight}).values()
+    decoded = unpack._dequantize_one(codes, scales, torch.float32)
     return {"weight": codes, "weight_scale_inv": scales, "decoded": decoded}
 
 
@@ -142,7 +141,7 @@ def compressed(weight: Tensor, form: str, scheme: Any) -> Module:
     if args.strategy == "tensor":
         height = rows
     padded = torch.nn.functional.pad(weight, (0, -columns % width, 0, -rows % height))
-    blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    blocks = padded.reshape(len(padded) // height, height, -1, width)
     state = {"weight": weight}
     if args.strategy == "tensor_group":
         state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
@@ -319,7 +318,8 @@ def write_whole_model() -> None:
         "max_position_embeddings": 64,
     }
     config = AutoConfig.for_model("qwen2", **sizes, **heads)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    factory: Any = AutoModelForCausalLM
+    model = factory.from_config(config, dtype=torch.float32)
     modules: dict[str, Module] = {}
     for name, module in model.named_modules():
         for end, tensor in module.named_parameters(recurse=False):

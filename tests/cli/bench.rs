@@ -67,6 +67,7 @@ fn a_profile_accounts_for_each_stage() {
         assert_eq!((&profile["sequences"], &profile["tokens"]), (&2.into(), &tokens.into()));
         let ops = profile["ops"].as_array().unwrap();
         let named = |part| ops.iter().find(|op| op["name"].as_str().unwrap().contains(part));
+        assert_eq!(named("sample").unwrap()["bytes"], 2.0 * 96.0 * 4.0);
         let gated = named("gated activation").unwrap();
         let number = |key: &str| gated[key].as_f64().unwrap();
         // Two layers, each with two matrices of 64 by 64.

@@ -121,7 +121,7 @@ pub trait Backend: Send {
 /// What the ops of one description took in a step.
 #[derive(Clone, Debug)]
 pub struct Timing {
-    /// How the ops display, or a name for work that is not an op.
+    /// How the ops display, `sample` for the sampler, or a name for other work.
     pub name: String,
     /// All of them together.
     pub time: Duration,

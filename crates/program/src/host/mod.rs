@@ -319,7 +319,7 @@ impl<K: Kernels> Backend for HostBackend<K> {
             }
         }
         if !timings.is_empty() {
-            timings.push(Timing { name: "sampler".to_owned(), time: self.sampler_time });
+            timings.push(Timing { name: "sample".to_owned(), time: self.sampler_time });
         }
         Ok(timings)
     }

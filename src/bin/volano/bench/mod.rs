@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::json;
 use volano::{
-    RandomFormat,
+    CheckpointError, Error, RandomFormat,
     bench::{self, Stage, Workload},
 };
 
@@ -55,7 +55,11 @@ impl Bench {
         let workloads = self.workloads();
         let model = match &self.random_weights {
             Some(format) => self.loading.builder().open_random(Some(format.clone()))?,
-            None => self.loading.builder().open()?,
+            None => self.loading.builder().open().inspect_err(|error| {
+                if let Error::Checkpoint(CheckpointError::NoWeights { .. }) = error {
+                    note(format_args!("a config alone can be timed with --random-weights FORMAT"));
+                }
+            })?,
         };
         let random = model.checkpoint().random_weights();
         for sentence in random.iter().flat_map(|random| random.substitutions()) {
