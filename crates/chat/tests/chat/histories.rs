@@ -1,8 +1,9 @@
 use serde_json::json;
-use volano_chat::{Codec, Conversation, Message, Prompt, Role, Tool, ToolCall};
+use volano_chat::{Codec, Conversation, Message, Prompt, Request, Role, Tool, ToolCall};
 
 use crate::families::*;
 use crate::fixture::*;
+use crate::scripted::Scripted;
 
 /// Refuses all that some real template refuses.
 const STRICT: &str = "{% for t in tools or [] %}{{ t.function.name }}\
@@ -157,18 +158,23 @@ fn no_part_of_a_conversation_becomes_a_control_token() {
 }
 
 #[test]
-fn the_next_turn_reuses_the_prompt_and_says_so() {
-    let model = HERMES.model();
-    let script = script(&model, "Hi");
-    let first = answer(&model, &asking(|_| {}), &script).1;
-    let next = asking(|c| c.messages.extend([Message::assistant("Hi"), Message::user("More")]));
-    let second = answer(&model, &next, &script).1;
-    assert_eq!(
-        (first.cached_tokens, second.prompt_tokens),
-        (0, model.chat.count_tokens(&next.prompt).unwrap())
-    );
+fn a_windowed_model_resumes_at_message_ends_and_before_dropped_reasoning() {
+    let template = "{% for m in messages %}<|open|>{{ m.content }}\
+        {% if m.reasoning and messages[-1].role != 'user' %}<think>{{ m.reasoning }}{% endif %}\
+        <|close|>{% endfor %}<|open|>";
+    let model = Scripted::windowed(&gguf(byte_level(), template), 320, 8192, Some(16));
+    let cached = |messages: &[Message]| {
+        answer(&model, &Request::chat(messages.to_vec()), &[CLOSE]).1.cached_tokens
+    };
+    let long = "a".repeat(500);
+    let mut messages = vec![Message::user(&long)];
+    messages.extend(vec![Message { reasoning: "b".repeat(200), ..Message::assistant(&long) }; 8]);
+    assert_eq!(cached(&messages), 0);
+    let reasoning_starts = 502 + 501;
+    messages.push(Message::user("c"));
+    assert!((reasoning_starts - 128..=reasoning_starts).contains(&cached(&messages)));
     assert!(
-        (first.prompt_tokens - volano_program::PAGE_TOKENS..=first.prompt_tokens)
-            .contains(&second.cached_tokens)
+        (502 - 128..=502)
+            .contains(&cached(&[Message::user(&long), Message::user("d".repeat(500))]))
     );
 }

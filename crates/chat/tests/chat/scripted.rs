@@ -45,12 +45,18 @@ pub struct Scripted {
 
 impl Scripted {
     pub fn new(text: &Text, vocabulary: usize, context: usize) -> Self {
-        let program = Decoder { vocabulary, ..Decoder::default() }.program();
+        Self::windowed(text, vocabulary, context, None)
+    }
+
+    /// With a window, the cache can resume only where the request said that it might have to.
+    pub fn windowed(text: &Text, vocabulary: usize, context: usize, window: Option<usize>) -> Self {
+        let program = Decoder { vocabulary, window, ..Decoder::default() }.program();
+        let pages = 4 * context.div_ceil(PAGE_TOKENS);
         let capacity = Capacity {
             slots: 1,
-            pages: 4 * context.div_ceil(PAGE_TOKENS),
-            window_pages: 0,
-            snapshots: 0,
+            pages,
+            window_pages: if window.is_some() { pages } else { 0 },
+            snapshots: if window.is_some() { 16 } else { 0 },
             context,
             prompt_tokens: context,
             outputs: 1,
