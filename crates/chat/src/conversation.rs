@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::Event;
+use crate::{Event, RequestError};
 
 /// Messages to answer, and what the answer may do.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -120,6 +120,21 @@ pub struct Tool {
 }
 
 impl Tool {
+    /// Where a syntax does not quote the name, any other character would end it.
+    pub(crate) fn is_name_character(c: char) -> bool {
+        !c.is_whitespace() && !"<>[{\"".contains(c)
+    }
+
+    pub(crate) fn check(&self) -> Result<(), RequestError> {
+        if self.name.is_empty() || !self.name.chars().all(Self::is_name_character) {
+            return Err(RequestError::ToolName(self.name.clone()));
+        }
+        if !self.parameters.is_object() && !self.parameters.is_null() {
+            return Err(RequestError::ToolSchema(self.name.clone()));
+        }
+        Ok(())
+    }
+
     /// `parameters`, as a schema even where there are none.
     pub(crate) fn schema(&self) -> Value {
         match &self.parameters {

@@ -54,6 +54,8 @@ pub enum RequestError {
     UnknownTool(String),
     #[error("tool_choice requires a call, but there are no tools")]
     NoTools,
+    #[error("{0:?} cannot name a tool; use letters, digits, underscores and hyphens")]
+    ToolName(String),
     #[error("the parameters of the tool {0:?} must be a JSON Schema object")]
     ToolSchema(String),
     #[error("{field} cannot be enforced: {cause}")]

@@ -58,10 +58,7 @@ impl Shape {
         prompt: &str,
     ) -> Result<Self, RequestError> {
         let (all, choice) = (&conversation.tools, &conversation.tool_choice);
-        let has_schema = |tool: &Tool| tool.parameters.is_object() || tool.parameters.is_null();
-        if let Some(tool) = all.iter().find(|tool| !has_schema(tool)) {
-            return Err(RequestError::ToolSchema(tool.name.clone()));
-        }
+        all.iter().try_for_each(Tool::check)?;
         let tools = match choice {
             ToolChoice::None => Vec::new(),
             ToolChoice::Required if all.is_empty() => return Err(RequestError::NoTools),

@@ -94,6 +94,10 @@ async fn reply(reader: &mut Reader, shape: &Shape) {
         if may_call && calls(reader, shape).await {
             continue;
         }
+        if shape.must_call {
+            // The grammar allows no text, so this can only be part of an opener.
+            return;
+        }
         may_call &= matches!(shape.syntax.layout, Layout::Anywhere);
         reader.emit(Event::Text(space));
         let Some(text) = reader.next_shown().await else { return };
@@ -141,6 +145,10 @@ async fn calls(reader: &mut Reader, shape: &Shape) -> bool {
         (shape.syntax.read)(reader).await;
         if reader.summary.calls_started == before {
             reader.at = start;
+            if matches!(shape.syntax.layout, Layout::Anywhere) {
+                // The head of a call that had no room for its name is not text either.
+                reader.skip_if_cut_short();
+            }
             break;
         }
         reader.space().await;

@@ -185,7 +185,7 @@ impl Reader {
 
     /// Reads the name of a tool, in a format that does not quote it.
     pub async fn name(&mut self) -> Option<String> {
-        let name = self.take_while(|c| !c.is_whitespace() && !"<>[{\"".contains(c)).await;
+        let name = self.take_while(Tool::is_name_character).await;
         (!name.is_empty()).then_some(name)
     }
 
@@ -210,6 +210,13 @@ impl Reader {
         self.peek().await.is_none()
             && self.at == self.symbols.len()
             && self.cut_short == Some(false)
+    }
+
+    /// Skips what is left of the reply, if a limit is known to have cut it short.
+    pub fn skip_if_cut_short(&mut self) {
+        if self.cut_short == Some(true) {
+            self.at = self.symbols.len();
+        }
     }
 
     /// Counts the tokens of these symbols as reasoning.

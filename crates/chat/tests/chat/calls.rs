@@ -114,6 +114,8 @@ fn a_call_that_is_cut_short_anywhere_is_never_complete() {
         for length in 1..script.len() {
             let request = Request { max_tokens: Some(length), ..auto() };
             assert_eq!(answer(&model, &request, &script).1.reason, FinishReason::MaxTokens);
+            let required = Request { max_tokens: Some(length), ..choosing(ToolChoice::Required) };
+            assert_eq!(answer(&model, &required, &script).0.content, "", "{reply}");
             let (message, finish) =
                 answer(&model, &auto(), &[&script[..length], &[CLOSE]].concat());
             match finish.reason {
@@ -123,6 +125,13 @@ fn a_call_that_is_cut_short_anywhere_is_never_complete() {
             }
         }
     }
+}
+
+#[test]
+fn the_head_of_a_call_that_is_cut_short_is_not_text() {
+    let model = HERMES.model();
+    let request = Request { max_tokens: Some(9), ..auto() };
+    assert_eq!(answer(&model, &request, &script(&model, &format!("So.{NOW}"))).0.content, "So.");
 }
 
 #[test]

@@ -215,6 +215,8 @@ fn a_bad_grammar_or_choice_is_a_bad_request() {
         formatted(strictly(json!({ "type": "integer", "minimum": 2, "maximum": 1 }))),
         choosing(ToolChoice::Named("absent".into())),
         requiring(Vec::new()),
+        requiring(vec![tool("two words", Value::Null)]),
+        requiring(vec![tool("t", json!("object"))]),
     ] {
         assert_eq!(model.chat.submit(&request).err().unwrap().refusal(), Refusal::BadRequest);
     }

@@ -141,7 +141,7 @@ fn no_part_of_a_conversation_becomes_a_control_token() {
                 caller,
                 Message::tool(text, text),
             ],
-            tools: vec![Tool { description: text.into(), ..tool(text, schema) }],
+            tools: vec![Tool { description: text.into(), ..tool("t", schema) }],
             reasoning_effort: Some(text.into()),
             ..Conversation::default()
         })
