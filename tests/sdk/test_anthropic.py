@@ -46,7 +46,7 @@ def test_tool_round_trip_and_its_token_counts(claude: anthropic.Anthropic) -> No
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}
     turns = [{"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     request: dict[str, Any] = {"messages": [*ASKED, *turns], "tools": tools}
-    with claude.messages.stream(**request, **GREEDY | {"max_tokens": 4}) as stream:
+    with claude.messages.stream(model=MODEL, max_tokens=4, **request) as stream:
         usage = stream.get_final_message().usage
     counted = claude.messages.count_tokens(model=MODEL, **request).input_tokens
     assert usage.cache_read_input_tokens

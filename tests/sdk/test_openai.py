@@ -62,7 +62,7 @@ def test_chat_tool_round_trip(gpt: openai.OpenAI) -> None:
     Place.model_validate_json(call.function.arguments)
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}
-    history = [*ASKED, choice.message, result]
+    history: Any = [*ASKED, choice.message, result]
     reply = gpt.chat.completions.create(
         messages=history, tools=tools, tool_choice="none", max_tokens=8, **GREEDY
     )
@@ -112,8 +112,9 @@ def test_responses_tool_round_trip(gpt: openai.OpenAI) -> None:
     Place.model_validate_json(call.arguments)
 
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
+    history: Any = [*ASKED, call, result]
     reply = gpt.responses.create(
-        input=[*ASKED, call, result], tools=tools, tool_choice="none", max_output_tokens=8, **GREEDY
+        input=history, tools=tools, tool_choice="none", max_output_tokens=8, **GREEDY
     )
     assert reply.output_text
 

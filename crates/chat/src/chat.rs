@@ -63,7 +63,7 @@ impl Chat {
         &self,
         request: &Request,
     ) -> Result<(Vec<TokenId>, Shape, Option<Grammar>), RequestError> {
-        let (prompt, mut shape) = self.codec.prepare(&request.prompt)?;
+        let (prompt, mut shape) = self.codec.prepare(&request.prompt, self.engine.context())?;
         shape.constrained |= request.format != ResponseFormat::Text;
         let grammar =
             shape.constrained.then(|| self.compile(&shape, &request.format)).transpose()?;

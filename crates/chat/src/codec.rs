@@ -71,21 +71,48 @@ impl Codec {
 
     /// The tokens that the model reads for `prompt`.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<TokenId>, RequestError> {
-        Ok(self.prepare(prompt)?.0)
+        Ok(self.prepare(prompt, usize::MAX)?.0)
     }
 
-    /// Those tokens, and what the reply to them can hold.
-    pub(crate) fn prepare(&self, prompt: &Prompt) -> Result<(Vec<TokenId>, Shape), RequestError> {
+    /// Those tokens, and what the reply to them can hold, unless they are far beyond `context`.
+    pub(crate) fn prepare(
+        &self,
+        prompt: &Prompt,
+        context: usize,
+    ) -> Result<(Vec<TokenId>, Shape), RequestError> {
         Ok(match prompt {
             Prompt::Chat(conversation) => {
                 let template = self.template(conversation)?;
                 let rendered = template.render(conversation)?;
+                self.refuse_flood(&rendered, context)?;
                 let shape = Shape::new(conversation, template, &rendered)?;
                 (self.tokenizer.encode_guarded(&rendered)?, shape)
             }
-            Prompt::Raw(text) => (self.tokenizer.encode_document(text)?, Shape::plain()),
+            Prompt::Raw(text) => {
+                self.refuse_flood(text, context)?;
+                (self.tokenizer.encode_document(text)?, Shape::plain())
+            }
             Prompt::Tokens(tokens) => (tokens.clone(), Shape::plain()),
         })
+    }
+
+    /// Tokenizing tens of megabytes at once takes seconds and gigabytes, so text that is unlikely
+    /// to fit is first counted piece by piece, until it clearly does not.
+    fn refuse_flood(&self, text: &str, context: usize) -> Result<(), RequestError> {
+        const PIECE_BYTES: usize = 64 << 10;
+        /// More than the tokens that a cut adds.
+        const SLACK: usize = 32;
+        if text.len() / 16 < context.max(PIECE_BYTES) {
+            return Ok(());
+        }
+        let text = self.tokenizer.controls().unguard(text);
+        let (mut rest, mut tokens) = (text.as_str(), 0);
+        while !rest.is_empty() && tokens / 2 <= context {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            tokens += self.tokenizer.encode(piece)?.len().saturating_sub(SLACK);
+        }
+        if tokens / 2 > context { Err(RequestError::Flood { tokens, context }) } else { Ok(()) }
     }
 
     /// What the template makes of `conversation`, for people to read. Only [`Self::encode`] tells

@@ -46,6 +46,8 @@ pub enum RequestError {
     Tokenizer(#[from] TokenizerError),
     #[error(transparent)]
     Engine(#[from] volano_engine::RequestError),
+    #[error("the prompt has at least {tokens} tokens, but the context holds {context}")]
+    Flood { tokens: usize, context: usize },
     #[error("{0} stop strings were given, but the limit is {limit}", limit = Request::MAX_STOPS)]
     TooManyStops(usize),
     #[error("a stop string has {0} bytes, but must have 1 to {limit}", limit = Request::MAX_STOP_BYTES)]
@@ -70,7 +72,7 @@ pub enum Refusal {
     BadRequest,
     /// Shorten the prompt.
     ContextOverflow {
-        /// Tokens in the prompt.
+        /// Tokens in the prompt. Counting may stop once they are twice the context.
         tokens: usize,
         /// Tokens that the context holds.
         context: usize,
@@ -86,9 +88,8 @@ impl RequestError {
     pub fn refusal(&self) -> Refusal {
         use volano_engine::RequestError as Engine;
         match *self {
-            Self::Engine(Engine::PromptTooLong { tokens, context }) => {
-                Refusal::ContextOverflow { tokens, context }
-            }
+            Self::Engine(Engine::PromptTooLong { tokens, context })
+            | Self::Flood { tokens, context } => Refusal::ContextOverflow { tokens, context },
             Self::Engine(Engine::QueueFull { .. }) => Refusal::QueueFull,
             Self::Engine(Engine::Draining) => Refusal::EngineFailure,
             _ => Refusal::BadRequest,

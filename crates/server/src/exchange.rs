@@ -13,7 +13,7 @@ use futures_util::{FutureExt, StreamExt};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use tracing::Span;
-use volano_chat::{Chat, Event, Finish, Reply, Request};
+use volano_chat::{Chat, Conversation, Event, Finish, Prompt, Reply, Request};
 use volano_engine::EngineError;
 
 use crate::{Server, body, failure::Failure, field::Field, sse::Sse};
@@ -50,26 +50,28 @@ pub trait Dialect: Sized + Send + 'static {
     fn whole(self) -> Value;
 }
 
-/// The work that a body asks for: `samples` replies to each request, numbered in that order.
+/// The work that a body asks for: `samples` replies to each prompt, numbered in that order.
 pub struct Order {
-    pub requests: Vec<Request>,
+    /// All of each request but its prompt.
+    pub settings: Request,
+    pub prompts: Vec<Prompt>,
     pub samples: usize,
 }
 
-impl From<Request> for Order {
-    fn from(request: Request) -> Self {
-        Self { requests: vec![request], samples: 1 }
-    }
-}
-
 impl Order {
+    pub fn single(conversation: Conversation, settings: Request) -> Self {
+        Self { settings, prompts: vec![Prompt::Chat(conversation)], samples: 1 }
+    }
+
     /// Returns the replies and the prompts' tokens. If one request is refused, none runs.
     fn submit(self, chat: &Chat) -> Result<(Vec<Reply>, usize), Failure> {
-        let mut replies = Vec::new();
-        for mut request in self.requests {
-            for _ in 0..self.samples {
+        let (mut request, mut replies) = (self.settings, Vec::new());
+        let seed = request.sampling.seed;
+        for prompt in self.prompts {
+            request.prompt = prompt;
+            for sample in 0..self.samples as u64 {
+                request.sampling.seed = seed.map(|seed| seed.wrapping_add(sample));
                 replies.push(chat.submit(&request)?);
-                request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(1));
             }
         }
         let prompt_tokens = replies.iter().step_by(self.samples).map(Reply::prompt_tokens).sum();

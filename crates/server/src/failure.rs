@@ -15,8 +15,8 @@ pub enum Failure {
     #[error("`{path}` {problem}")]
     BadField { path: String, problem: String },
     #[error(
-        "this model's maximum context length is {context} tokens, but the prompt has {tokens}; \
-         shorten it"
+        "this model's maximum context length is {context} tokens, but the prompt has at least \
+         {tokens}; shorten it"
     )]
     Overflow { tokens: usize, context: usize },
     #[error("the body is larger than the limit of {} MiB", body::MAX_BYTES >> 20)]

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use volano_chat::{Chat, Conversation, Event, Message, Prompt, Request, Tokenizer, ToolCall};
 use volano_program::Token;
 
-use super::choices::{Style, spelling};
+use super::choices::{Batch, Style, spelling};
 use super::{content, options};
 use crate::{failure::Failure, field::Field};
 
@@ -19,15 +19,14 @@ impl Style for ChatStyle {
     const CHUNK: &str = "chat.completion.chunk";
     const PROMPT_IDS_IN_CHOICE: bool = false;
 
-    fn read(body: &Field<'_>, _: &Chat) -> Result<Vec<(Request, Self)>, Failure> {
+    fn read(body: &Field<'_>, _: &Chat) -> Result<Batch<Self>, Failure> {
         body.forbid(&["audio", "web_search_options"], "")?;
-        let request = Request {
-            prompt: Prompt::Chat(conversation(body)?),
+        let settings = Request {
             top_logprobs: body.get("top_logprobs").or_default()?,
             ..options::request(body, &body.get("response_format"))?
         };
-        let logprobs = body.get("logprobs").or_default::<bool>()? || request.top_logprobs > 0;
-        Ok(vec![(request, Self { logprobs })])
+        let logprobs = body.get("logprobs").or_default::<bool>()? || settings.top_logprobs > 0;
+        Ok((settings, vec![(Prompt::Chat(conversation(body)?), Self { logprobs })]))
     }
 
     fn opening(&self) -> Value {

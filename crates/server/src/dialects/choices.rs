@@ -1,9 +1,9 @@
 //! The reply that Chat Completions and Completions share: a list of choices, whole or in chunks.
 
-use std::{mem::take, num::NonZeroUsize};
+use std::{mem::take, num::NonZeroUsize, sync::Arc};
 
 use serde_json::{Value, json};
-use volano_chat::{Chat, Event, FinishReason, Message, Request, Tokenizer};
+use volano_chat::{Chat, Event, FinishReason, Message, Prompt, Request, Tokenizer};
 use volano_program::{Token, TokenId};
 
 use super::{Ending, fresh_id, unix_time};
@@ -13,6 +13,8 @@ use crate::{failure::Failure, field::Field, sse::Sse};
 /// The most prompts times samples in one request.
 const MAX_CHOICES: usize = 256;
 
+pub type Batch<S> = (Request, Vec<(Prompt, S)>);
+
 /// What one of the two APIs puts in a choice. A value of the type writes one choice.
 pub trait Style: Clone + Send + 'static {
     const ID_PREFIX: &str;
@@ -21,8 +23,8 @@ pub trait Style: Clone + Send + 'static {
     /// Whether `prompt_token_ids` goes in each choice, and not beside them.
     const PROMPT_IDS_IN_CHOICE: bool;
 
-    /// The request for each prompt, and the style of its choices.
-    fn read(body: &Field<'_>, chat: &Chat) -> Result<Vec<(Request, Self)>, Failure>;
+    /// The settings, and each prompt with the style of its choices.
+    fn read(body: &Field<'_>, chat: &Chat) -> Result<Batch<Self>, Failure>;
 
     /// The choice in a stream's first chunk.
     fn opening(&self) -> Value;
@@ -58,19 +60,19 @@ struct Choice<S> {
     /// With `return_token_ids`, the sampled ones among them.
     token_ids: Option<Vec<TokenId>>,
     /// With `return_token_ids`, until they are reported.
-    prompt_ids: Option<Vec<TokenId>>,
+    prompt_ids: Option<Arc<[TokenId]>>,
 }
 
 impl<S: Style> Dialect for Choices<S> {
     fn read(body: &Field<'_>, model: &str, chat: &Chat) -> Result<(Order, Self), Failure> {
         let samples = body.get("n").optional()?.map_or(1, NonZeroUsize::get);
         let returns_ids: bool = body.get("return_token_ids").or_default()?;
-        let prompts = S::read(body, chat)?;
-        check_count(prompts.len().saturating_mul(samples), chat)?;
-        let (mut requests, mut choices) = (Vec::new(), Vec::new());
-        for (request, style) in prompts {
-            let prompt_ids =
-                returns_ids.then(|| chat.codec().encode(&request.prompt)).transpose()?;
+        let (settings, batch) = S::read(body, chat)?;
+        check_count(batch.len().saturating_mul(samples), chat)?;
+        let (mut prompts, mut choices) = (Vec::new(), Vec::new());
+        for (prompt, style) in batch {
+            let prompt_ids = returns_ids.then(|| chat.codec().encode(&prompt).map(Arc::from));
+            let prompt_ids = prompt_ids.transpose()?;
             choices.extend((0..samples).map(|_| Choice {
                 style: style.clone(),
                 message: Message::default(),
@@ -79,7 +81,7 @@ impl<S: Style> Dialect for Choices<S> {
                 token_ids: returns_ids.then(Vec::new),
                 prompt_ids: prompt_ids.clone(),
             }));
-            requests.push(request);
+            prompts.push(prompt);
         }
         let options = body.get("stream_options");
         let reply = Self {
@@ -94,7 +96,7 @@ impl<S: Style> Dialect for Choices<S> {
             usage_at_end: options.get("include_usage").or_default()?,
             usage_throughout: options.get("continuous_usage_stats").or_default()?,
         };
-        Ok((Order { requests, samples }, reply))
+        Ok((Order { settings, prompts, samples }, reply))
     }
 
     fn open(&mut self, prompt_tokens: usize, out: &mut Sse) {
@@ -176,7 +178,7 @@ impl<S: Style> Choices<S> {
             fields["token_ids"] = take(ids).into();
         }
         if let Some(ids) = choice.prompt_ids.take_if(|_| S::PROMPT_IDS_IN_CHOICE) {
-            fields["prompt_token_ids"] = ids.into();
+            fields["prompt_token_ids"] = ids[..].into();
         }
         fields
     }
@@ -186,7 +188,7 @@ impl<S: Style> Choices<S> {
             json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
         reply["choices"] = choices.into();
         if let Some(ids) = self.choices[0].prompt_ids.take() {
-            reply["prompt_token_ids"] = ids.into();
+            reply["prompt_token_ids"] = ids[..].into();
         }
         if with_usage {
             reply["usage"] = self.usage();

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use volano_chat::{Chat, Event, Message, Prompt, Request, Tokenizer};
 use volano_program::{Token, TokenId};
 
-use super::choices::{Style, check_count, spelling};
+use super::choices::{Batch, Style, check_count, spelling};
 use super::options;
 use crate::{failure::Failure, field::Field, tokens};
 
@@ -30,7 +30,7 @@ impl Style for TextStyle {
     const CHUNK: &str = "text_completion";
     const PROMPT_IDS_IN_CHOICE: bool = true;
 
-    fn read(body: &Field<'_>, chat: &Chat) -> Result<Vec<(Request, Self)>, Failure> {
+    fn read(body: &Field<'_>, chat: &Chat) -> Result<Batch<Self>, Failure> {
         body.forbid(&["suffix"], "")?;
         let best_of = body.get("best_of");
         if best_of.optional::<usize>()? > body.get("n").optional()?.or(Some(1)) {
@@ -55,9 +55,11 @@ impl Style for TextStyle {
             let ids = settings.prompt_logprobs.then(|| chat.codec().encode(&prompt)).transpose()?;
             let unscored = ids.and_then(|ids| ids.first().copied());
             let style = Self { echo, logprobs: logprobs.is_some(), unscored, covered: (0, 0) };
-            Ok((Request { prompt, ..settings.clone() }, style))
+            Ok((prompt, style))
         };
-        prompts(&body.get("prompt"), chat)?.into_iter().map(read).collect()
+        let batch = prompts(&body.get("prompt"), chat)?.into_iter().map(read);
+        let batch = batch.collect::<Result<_, Failure>>()?;
+        Ok((settings, batch))
     }
 
     fn opening(&self) -> Value {

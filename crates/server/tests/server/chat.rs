@@ -184,6 +184,14 @@ fn a_long_prompt_is_refused_and_a_long_reply_is_clamped() {
 }
 
 #[test]
+fn counting_stops_once_a_prompt_is_far_too_long() {
+    let error = Running::saying("Hi").post(CHAT, &asking(CHAT, &"é".repeat(4 << 20), json!({})));
+    let message = error.expect(400)["error"]["message"].to_string();
+    let counted = message.split_once("at least ").unwrap().1.split_once(';').unwrap().0;
+    assert!((CONTEXT..100_000).contains(&counted.parse().unwrap()), "{message}");
+}
+
+#[test]
 fn samples_differ_from_each_other_and_repeat_with_their_seed() {
     let server = Running::saying("Hi");
     let more = json!({"temperature": 5, "max_tokens": 12, "logprobs": true, "top_logprobs": 2});

@@ -85,6 +85,30 @@ fn namespaces_and_custom_tools_go_there_and_back() {
 }
 
 #[test]
+fn the_input_can_declare_tools_and_change_settings() {
+    let server = Running::saying("Hi");
+    let tool =
+        |name, description| json!({"type": "function", "name": name, "description": description});
+    let space =
+        json!({"type": "namespace", "name": "n", "description": "N", "tools": [tool("a", "A")]});
+    let change = json!({"add": [tool("b", "new")], "remove": [{"type": "function", "name": "c"}]});
+    let gone = with(space.clone(), json!({"name": "gone"}));
+    let input = json!([
+        {"type": "additional_tools", "tools": [tool("b", "old"), tool("c", "C"), space, gone]},
+        {"type": "configuration_update", "tools": {"remove": [{"type": "namespace", "name": "gone"}]}},
+        {"role": "user", "content": "Hello"},
+        {"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": change},
+    ]);
+    server.whole(RESPONSES, &json!({"input": input, "reasoning": {"effort": "xhigh"}}));
+    let heard = server.heard();
+    assert!(heard.starts_with("<s>Effort: low"), "{heard}");
+    let tools = heard.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let shown =
+        tools.map(|tool| json!([tool["function"]["name"], tool["function"]["description"]]));
+    assert_eq!(shown.collect::<Value>(), json!([["b", "new"], ["n__a", "N\nA"]]));
+}
+
+#[test]
 fn a_call_that_is_cut_short_is_never_done() {
     let server = Running::saying(BUSY_REPLY);
     let events = server.stream(RESPONSES, &ask(json!({"max_output_tokens": 70}))).events();

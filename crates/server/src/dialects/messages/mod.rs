@@ -3,7 +3,7 @@
 mod request;
 
 use serde_json::{Map, Value, json};
-use volano_chat::{Chat, Event, FinishReason, Prompt, Request, Role};
+use volano_chat::{Chat, Event, FinishReason, Prompt, Role};
 
 use super::blocks::{Block, Blocks, Change, Kind};
 use super::{fresh_id, options};
@@ -32,10 +32,9 @@ impl Dialect for Messages {
             let problem = "ends with the assistant's, but continuing a message is not supported";
             return Err(body.get("messages").invalid(problem));
         }
-        let prompt = Prompt::Chat(conversation);
-        let request = Request { prompt, ..options::request(body, &format)? };
+        let order = Order::single(conversation, options::request(body, &format)?);
         let (id, model) = (fresh_id("msg_"), model.to_owned());
-        Ok((request.into(), Self { id, model, prompt_tokens: 0, blocks: Blocks::default() }))
+        Ok((order, Self { id, model, prompt_tokens: 0, blocks: Blocks::default() }))
     }
 
     fn open(&mut self, prompt_tokens: usize, out: &mut Sse) {

@@ -6,6 +6,8 @@ use super::tools::{Catalogue, input_in};
 use crate::dialects::blocks::{Block, Change, Kind, State};
 use crate::dialects::fresh_id;
 
+const CUSTOM: &str = "response.custom_tool_call_input";
+
 pub struct Items {
     catalogue: Catalogue,
     /// What the ids of one response's items have in common.
@@ -24,14 +26,16 @@ impl Items {
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
             Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
             Kind::Call { id, name } => {
-                let tool = self.catalogue.find(name);
-                let mut call = match tool.is_custom {
+                let mut call = match self.catalogue.is_custom(name) {
                     true => json!({"type": "custom_tool_call", "input": input_in(&block.text)}),
                     false => json!({"type": "function_call", "arguments": block.text}),
                 };
-                (call["call_id"], call["name"]) = (json!(id), json!(tool.name));
-                if let Some(namespace) = tool.namespace {
-                    call["namespace"] = namespace.into();
+                // A name that the model made up is passed on, for the client to answer with an error.
+                let tool = self.catalogue.find(name);
+                call["call_id"] = json!(id);
+                call["name"] = json!(tool.map_or(name, |tool| &tool.name));
+                if let Some(namespace) = tool.and_then(|tool| tool.namespace.as_ref()) {
+                    call["namespace"] = json!(namespace);
                 }
                 call
             }
@@ -93,7 +97,7 @@ impl Items {
         match &block.kind {
             Kind::Reasoning => ("response.reasoning_text", "text"),
             Kind::Text => ("response.output_text", "text"),
-            Kind::Call { name, .. } if self.catalogue.find(name).is_custom => (CUSTOM, "input"),
+            Kind::Call { name, .. } if self.catalogue.is_custom(name) => (CUSTOM, "input"),
             Kind::Call { .. } => ("response.function_call_arguments", "arguments"),
         }
     }
@@ -107,8 +111,6 @@ impl Items {
         format!("{prefix}{}{}", self.stem, block.index)
     }
 }
-
-const CUSTOM: &str = "response.custom_tool_call_input";
 
 fn part(block: &Block) -> Option<Value> {
     let text = &block.text;

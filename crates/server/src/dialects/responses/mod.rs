@@ -5,9 +5,9 @@ mod request;
 mod tools;
 
 use serde_json::{Value, json};
-use volano_chat::{Chat, Event, Prompt, Request};
+use volano_chat::{Chat, Event};
 
-use super::{blocks::Blocks, fresh_id, options, unix_time};
+use super::{blocks::Blocks, fresh_id, unix_time};
 use crate::exchange::{Dialect, Order};
 use crate::{failure::Failure, field::Field, sse::Sse};
 use items::Items;
@@ -51,12 +51,7 @@ impl Sequence {
 
 impl Dialect for Responses {
     fn read(body: &Field<'_>, model: &str, _: &Chat) -> Result<(Order, Self), Failure> {
-        body.forbid(&["top_logprobs"], " here; Chat Completions has log probabilities")?;
-        let (conversation, catalogue) = request::conversation(body)?;
-        let request = Request {
-            prompt: Prompt::Chat(conversation),
-            ..options::request(body, &body.get("text").get("format"))?
-        };
+        let (order, catalogue) = request::read(body)?;
         let mut empty = json!({
             "id": fresh_id("resp_"), "object": "response", "created_at": unix_time(),
             "model": model, "status": "in_progress", "output": [], "usage": null,
@@ -67,7 +62,7 @@ impl Dialect for Responses {
             empty[key] = body.get(key).value()?.clone();
         }
         let (blocks, events) = Default::default();
-        Ok((request.into(), Self { empty, blocks, items: Items::new(catalogue), events }))
+        Ok((order, Self { empty, blocks, items: Items::new(catalogue), events }))
     }
 
     /// Codex shortens its history when the stream says so.

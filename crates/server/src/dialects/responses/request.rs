@@ -1,36 +1,54 @@
-//! A Responses request as a conversation.
+//! A Responses request in the model's terms.
 
 use volano_chat::{Conversation, Message, Role, ToolCall, ToolChoice};
 
-use super::tools::{Catalogue, arguments_for, flat_name};
+use super::tools::{Catalogue, arguments_for, referred_to};
 use crate::dialects::{content, options};
-use crate::{failure::Failure, field::Field};
+use crate::{exchange::Order, failure::Failure, field::Field};
 
 const STATELESS: &str = ", since nothing is stored; send the whole history, with `store` false";
 
-pub fn conversation(body: &Field<'_>) -> Result<(Conversation, Catalogue), Failure> {
+pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
     body.forbid(&["previous_response_id", "conversation", "prompt", "background"], STATELESS)?;
-    let mut conversation = options::conversation(body, &body.get("reasoning").get("effort"))?;
-    if let ToolChoice::Named(name) = &mut conversation.tool_choice {
-        *name = called(&body.get("tool_choice"))?;
-    }
-    let Conversation { messages, tools, .. } = &mut conversation;
+    body.forbid(&["top_logprobs"], " here; Chat Completions has log probabilities")?;
+    let mut effort = body.get("reasoning").get("effort");
+    let mut format = body.get("text").get("format");
     let mut catalogue = Catalogue::default();
-    catalogue.add(&body.get("tools"), None, tools)?;
+    catalogue.add(&body.get("tools"))?;
 
     let instructions = content::text(&body.get("instructions"))?;
-    messages.extend((!instructions.is_empty()).then(|| Message::system(instructions)));
+    let mut messages =
+        Vec::from_iter((!instructions.is_empty()).then(|| Message::system(instructions)));
     let input = body.get("input");
-    match input.as_text() {
-        Some(text) => messages.push(Message::user(text)),
-        None => input.items()?.try_for_each(|item| add(&item, messages))?,
+    if let Some(text) = input.as_text() {
+        messages.push(Message::user(text));
+    } else {
+        for item in input.items()? {
+            match item.get("type").optional()?.unwrap_or("message") {
+                // For most of OpenAI's model names, Codex declares all its tools this way.
+                "additional_tools" | "tool_search_output" => catalogue.add(&item.get("tools"))?,
+                "configuration_update" => {
+                    effort = item.get("reasoning").get("effort").or(effort);
+                    format = item.get("text").get("format").or(format);
+                    catalogue.update(&item.get("tools"))?;
+                }
+                kind => add(kind, &item, &mut messages)?,
+            }
+        }
     }
-    Ok((conversation, catalogue))
+
+    let tools = catalogue.functions();
+    let mut conversation =
+        Conversation { messages, tools, ..options::conversation(body, &effort)? };
+    if let ToolChoice::Named(name) = &mut conversation.tool_choice {
+        *name = referred_to(&body.get("tool_choice"))?;
+    }
+    Ok((Order::single(conversation, options::request(body, &format)?), catalogue))
 }
 
-fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
+fn add(kind: &str, item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
     let call_id = item.get("call_id");
-    match item.get("type").optional()?.unwrap_or("message") {
+    match kind {
         "message" => match (content::role(item)?, content::text(&item.get("content"))?) {
             (Role::Assistant, text) => content::append(&mut assistant(messages).content, &text),
             (role, text) => messages.push(Message::new(role, text)),
@@ -45,12 +63,12 @@ fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
             }
         }
         "function_call" => {
-            let call = content::call(&call_id, called(item)?, &item.get("arguments"))?;
+            let call = content::call(&call_id, referred_to(item)?, &item.get("arguments"))?;
             assistant(messages).tool_calls.push(call);
         }
         "custom_tool_call" => {
             let arguments = arguments_for(item.get("input").or_default()?);
-            let call = ToolCall::new(call_id.required::<&str>()?, called(item)?, arguments);
+            let call = ToolCall::new(call_id.required::<&str>()?, referred_to(item)?, arguments);
             assistant(messages).tool_calls.push(call);
         }
         "function_call_output" | "custom_tool_call_output" => {
@@ -58,6 +76,14 @@ fn add(item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
             messages.push(Message::tool(call_id.or_default::<&str>()?, output));
         }
         "item_reference" => return Err(item.invalid(format_args!("cannot be found{STATELESS}"))),
+        "current_time_reminder" => {
+            let time: &str = item.get("current_time").required()?;
+            messages.push(Message::system(format!("The time is {time}.")));
+        }
+        // Such as a message from another agent.
+        _ if item.get("content").is_given() => {
+            messages.push(Message::user(content::text(&item.get("content"))?));
+        }
         // What is left records the work of hosted tools, in a conversation that began elsewhere.
         _ => tracing::warn!("left an input item of an unknown type out of the prompt"),
     }
@@ -70,8 +96,4 @@ fn assistant(messages: &mut Vec<Message>) -> &mut Message {
         messages.push(Message::assistant(""));
     }
     messages.last_mut().expect("there is a message by now")
-}
-
-fn called(call: &Field<'_>) -> Result<String, Failure> {
-    Ok(flat_name(call.get("namespace").optional()?, call.get("name").required()?))
 }

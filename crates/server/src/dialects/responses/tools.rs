@@ -1,6 +1,9 @@
 //! Responses has namespaces and tools that take free text. A model knows only functions.
 
-use std::collections::HashMap;
+use std::{
+    collections::{HashMap, HashSet},
+    mem::{replace, take},
+};
 
 use serde_json::{Value, json};
 use volano_chat::Tool;
@@ -10,63 +13,115 @@ use crate::{failure::Failure, field::Field};
 
 /// The one parameter of the function that stands for a custom tool.
 const INPUT: &str = "input";
+/// A namespace's name is repeated for each of its tools.
+const MAX_NAMESPACE_BYTES: usize = 256;
 
-/// A tool as the client knows it.
-#[derive(Clone, Default)]
+/// A tool as the client knows it, and as the model does.
 pub struct Declared {
     pub namespace: Option<String>,
     pub name: String,
-    pub is_custom: bool,
+    is_custom: bool,
+    function: Tool,
+    /// Its place among the tools.
+    rank: usize,
 }
 
 /// The client's tools, by the names that the model knows.
 #[derive(Default)]
-pub struct Catalogue(HashMap<String, Declared>);
+pub struct Catalogue {
+    tools: HashMap<String, Declared>,
+    declarations: usize,
+}
 
 impl Catalogue {
-    /// Adds a list of tools, and the functions that stand for them to `functions`.
-    pub fn add(
-        &mut self,
-        list: &Field<'_>,
-        namespace: Option<&str>,
-        functions: &mut Vec<Tool>,
-    ) -> Result<(), Failure> {
-        for tool in list.items()? {
-            let kind = tool.get("type").required()?;
-            let mut function = match kind {
-                "function" => options::tool(&tool, "parameters")?,
-                "custom" => custom(&tool)?,
-                "namespace" => {
-                    self.add(&tool.get("tools"), Some(tool.get("name").required()?), functions)?;
-                    continue;
-                }
-                // Such as `web_search`, which only OpenAI can run.
-                _ => continue,
-            };
-            let flat = flat_name(namespace, &function.name);
-            let name = std::mem::replace(&mut function.name, flat.clone());
-            let namespace = namespace.map(str::to_owned);
-            if self
-                .0
-                .insert(flat, Declared { namespace, name, is_custom: kind == "custom" })
-                .is_none()
-            {
-                functions.push(function);
-            } else {
-                return Err(tool.invalid("has the same name as an earlier tool"));
+    /// Adds a list of tools. One that is declared again replaces the earlier one.
+    pub fn add(&mut self, list: &Field<'_>) -> Result<(), Failure> {
+        for entry in list.items()? {
+            if entry.kind()? != Some("namespace") {
+                self.declare(&entry, None, "")?;
+                continue;
+            }
+            let namespace: &str = entry.get("name").required()?;
+            if namespace.len() > MAX_NAMESPACE_BYTES {
+                let problem = format!("is longer than the limit of {MAX_NAMESPACE_BYTES} bytes");
+                return Err(entry.get("name").invalid(problem));
+            }
+            // The namespace's description is shown once, with its first tool.
+            let mut preface = entry.get("description").or_default()?;
+            for tool in entry.get("tools").items()? {
+                self.declare(&tool, Some(namespace), take(&mut preface))?;
             }
         }
         Ok(())
     }
 
-    /// A name that the model made up is passed on, for the client to answer with an error.
-    pub fn find(&self, name: &str) -> Declared {
-        let unknown = || Declared { name: name.to_owned(), ..Declared::default() };
-        self.0.get(name).cloned().unwrap_or_else(unknown)
+    /// Applies the `tools` of a `configuration_update`.
+    pub fn update(&mut self, update: &Field<'_>) -> Result<(), Failure> {
+        if update.get("replace").is_given() {
+            self.tools.clear();
+        }
+        let mut emptied = HashSet::new();
+        for reference in update.get("remove").items()? {
+            match reference.kind()? {
+                Some("namespace") => {
+                    emptied.insert(reference.get("name").required::<&str>()?);
+                }
+                Some("function" | "custom") => drop(self.tools.remove(&referred_to(&reference)?)),
+                _ => {}
+            }
+        }
+        if !emptied.is_empty() {
+            self.tools.retain(|_, tool| {
+                tool.namespace.as_deref().is_none_or(|own| !emptied.contains(own))
+            });
+        }
+        self.add(&update.get("replace").or(update.get("add")))
+    }
+
+    fn declare(
+        &mut self,
+        tool: &Field<'_>,
+        namespace: Option<&str>,
+        preface: &str,
+    ) -> Result<(), Failure> {
+        let (mut function, is_custom) = match tool.get("type").required()? {
+            "function" => (options::tool(tool, "parameters")?, false),
+            "custom" => (custom(tool)?, true),
+            // Such as `web_search`, which only OpenAI can run.
+            _ => return Ok(()),
+        };
+        let flat = flat_name(namespace, &function.name);
+        let name = replace(&mut function.name, flat.clone());
+        let own = replace(&mut function.description, preface.to_owned());
+        content::append(&mut function.description, &own);
+        let rank = self.tools.get(&flat).map_or(self.declarations, |earlier| earlier.rank);
+        self.declarations += 1;
+        let namespace = namespace.map(str::to_owned);
+        self.tools.insert(flat, Declared { namespace, name, is_custom, function, rank });
+        Ok(())
+    }
+
+    pub fn functions(&self) -> Vec<Tool> {
+        let mut tools: Vec<_> = self.tools.values().collect();
+        tools.sort_by_key(|tool| tool.rank);
+        tools.into_iter().map(|tool| tool.function.clone()).collect()
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Declared> {
+        self.tools.get(name)
+    }
+
+    pub fn is_custom(&self, name: &str) -> bool {
+        self.find(name).is_some_and(|tool| tool.is_custom)
     }
 }
 
-pub fn flat_name(namespace: Option<&str>, name: &str) -> String {
+/// The model's name for the tool that a call or a choice refers to.
+pub fn referred_to(reference: &Field<'_>) -> Result<String, Failure> {
+    Ok(flat_name(reference.get("namespace").optional()?, reference.get("name").required()?))
+}
+
+fn flat_name(namespace: Option<&str>, name: &str) -> String {
     match namespace {
         Some(namespace) => format!("{}__{name}", namespace.trim_end_matches('_')),
         None => name.to_owned(),
