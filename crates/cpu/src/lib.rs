@@ -38,13 +38,15 @@ pub enum Isa {
     Avx512,
     /// AVX2 with FMA and F16C.
     Avx2,
+    /// NEON with dot products.
+    Neon,
     /// Plain Rust.
     Portable,
 }
 
 impl Isa {
     /// Every one, fastest first.
-    pub const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
+    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 
     fn detect(self) -> Option<Box<dyn Loader>> {
         match self {
@@ -52,9 +54,10 @@ impl Isa {
             Self::Avx512 => Some(Box::new(isa::Avx512::detect()?)),
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => Some(Box::new(isa::Avx2::detect()?)),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx512 | Self::Avx2 => None,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Some(Box::new(isa::Neon::detect()?)),
             Self::Portable => Some(Box::new(isa::Portable)),
+            _ => None,
         }
     }
 }

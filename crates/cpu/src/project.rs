@@ -107,7 +107,7 @@ impl<C: Core> Task<'_, C> {
     #[inline(always)]
     pub fn linear<'r>(&self, weights: &Packed<'_, C>, room: &'r mut Room<C>) -> &'r mut [Wide<C>] {
         let products = &mut room.products[..self.batch.len()];
-        self.multiply(weights, &mut room.widened, products);
+        self.multiply(weights, weights.address(self.next_strip), &mut room.widened, products);
         products
     }
 
@@ -121,8 +121,8 @@ impl<C: Core> Task<'_, C> {
     ) -> &'r mut [Wide<C>] {
         let products = &mut room.products[..self.batch.len()];
         let ups = &mut room.ups[..self.batch.len()];
-        self.multiply(gate, &mut room.widened, products);
-        self.multiply(up, &mut room.widened, ups);
+        self.multiply(gate, up.address(self.strip), &mut room.widened, products);
+        self.multiply(up, gate.address(self.next_strip), &mut room.widened, ups);
         for (gate, up) in products.as_flattened_mut().iter_mut().zip(ups.as_flattened()) {
             *gate = activate(self.c, activation, *gate, *up);
         }
@@ -130,8 +130,14 @@ impl<C: Core> Task<'_, C> {
     }
 
     #[inline(always)]
-    fn multiply(&self, weights: &Packed<'_, C>, widened: &mut Widened<C>, out: &mut [Wide<C>]) {
-        let strip = weights.strip(self.strip, self.next_strip);
+    fn multiply(
+        &self,
+        weights: &Packed<'_, C>,
+        next: *const u8,
+        widened: &mut Widened<C>,
+        out: &mut [Wide<C>],
+    ) {
+        let strip = weights.strip(self.strip, next);
         weights.kernel().multiply(self.c, strip, self.inputs, self.batch, widened, out);
         if let Some(bias) = weights.bias {
             let bias = &bias[weights.rows(self.strip)];

@@ -13,7 +13,7 @@ fn cpu(isa: Isa) -> Cpu {
     Cpu::with_isa(isa, NonZeroUsize::new(2)).expect("this processor lacks the instruction set")
 }
 
-/// AVX-512 where the processor has it.
+/// AVX-512 or NEON, where the processor has it.
 mod fastest {
     volano_suite::backend_tests! { device: super::Cpu::new(None), tolerance: 2e-2 }
 }

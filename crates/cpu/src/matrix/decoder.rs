@@ -5,10 +5,12 @@ use std::ops::Range;
 use volano_program::{Code, Encoding, FloatType};
 
 use super::{
-    CHUNK, Inputs, ReadAhead, Strip, TILES, Wide, Widened,
+    CHUNK, Inputs, TILES, Wide, Widened,
     float::{self, Floats},
     input::{Input, panels},
     integer::Integers,
+    stream::{ReadAhead, Strip},
+    strip_rows,
 };
 use crate::isa::Core;
 
@@ -29,6 +31,7 @@ pub(super) struct Block<'a, C: Core> {
 
 /// One chunk of [`tiles_at_once`] consecutive tiles.
 pub(super) struct Piece<'a, C: Core> {
+    /// Those of all tiles.
     pub codes: &'a [u8],
     pub first_tile: usize,
     /// Those of each half of the chunk.
@@ -38,7 +41,16 @@ pub(super) struct Piece<'a, C: Core> {
     pub ahead: ReadAhead,
 }
 
-/// How one chunk of a tile is stored and multiplied.
+impl<C: Core> Piece<'_, C> {
+    /// From one tile on, the field at `index` among those that take `bytes` for each row.
+    #[inline(always)]
+    pub fn field(&self, bytes: usize, index: usize, tile: usize) -> &[u8] {
+        &self.codes[(index * TILES + self.first_tile + tile) * bytes * C::LANES..]
+    }
+}
+
+/// How a chunk is stored and multiplied. It is a series of *fields*, each of which holds a few bytes
+/// of every row in turn.
 pub(super) trait Decoder: Copy + Send + Sync + 'static {
     /// The form in which it takes a chunk of a token.
     type Input: Input;
@@ -47,8 +59,8 @@ pub(super) trait Decoder: Copy + Send + Sync + 'static {
     /// Bytes that a chunk takes for each row.
     const BYTES: usize;
 
-    /// Writes up to a chunk of `codes` to a lane of a zeroed tile.
-    fn pack<C: Core>(codes: &[u8], lane: usize, tile: &mut [u8]);
+    /// Writes up to a chunk of `codes` to one row of a zeroed chunk.
+    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]);
 
     /// Adds a piece's products to `sums`.
     fn accumulate<C: Core, const TOKENS: usize>(
@@ -108,9 +120,9 @@ impl<C: Core, D: Decoder> AnyDecoder<C> for D {
 
     fn pack(&self, codes: &[u8], weights: Range<usize>, row: usize, block: &mut [u8]) {
         let codes = &codes[weights.start * D::SOURCE_BYTES..weights.end * D::SOURCE_BYTES];
-        let tiles = block.chunks_exact_mut(D::BYTES * C::LANES).skip(row / C::LANES).step_by(TILES);
-        for (codes, tile) in codes.chunks(CHUNK * D::SOURCE_BYTES).zip(tiles) {
-            D::pack::<C>(codes, row % C::LANES, tile);
+        let chunks = block.chunks_exact_mut(D::BYTES * strip_rows::<C>());
+        for (codes, chunk) in codes.chunks(CHUNK * D::SOURCE_BYTES).zip(chunks) {
+            D::pack::<C>(codes, row, chunk);
         }
     }
 
@@ -148,23 +160,49 @@ fn multiply<C: Core, D: Decoder, const TOKENS: usize>(
     sums: &mut [Wide<C>],
 ) {
     let sums = &mut sums.as_chunks_mut::<TOKENS>().0[0];
-    let Block { strip, codes, widened, group_shift, .. } = *block;
+    let x = x.as_chunks::<TOKENS>().0;
     c.run(
         #[inline(always)]
         move || {
-            let (tiles, tile_bytes) = (const { tiles_at_once::<C>(TOKENS) }, D::BYTES * C::LANES);
-            let chunks = codes.chunks_exact(TILES * tile_bytes).zip(x.as_chunks::<TOKENS>().0);
-            for (chunk, (codes, x)) in chunks.enumerate() {
-                let scales = |half: usize| &widened.scales[(2 * chunk + half) >> group_shift];
-                let (scales, two_groups) = ([scales(0), scales(1)], group_shift == 0);
-                for pass in 0..TILES / tiles {
-                    let first_tile = pass * tiles;
-                    let codes = &codes[first_tile * tile_bytes..][..tiles * tile_bytes];
-                    let ahead = strip.ahead_of(codes);
-                    let piece = Piece { codes, first_tile, scales, two_groups, ahead };
-                    decoder.accumulate(c, &piece, x, sums);
-                }
+            if const { TOKENS > 1 } {
+                return block.add_to(c, decoder, block.group_shift == 0, x, sums);
             }
+            // One token leaves time for little but the stream of weights, and room for its sums.
+            let mut held = *sums;
+            if block.group_shift == 0 {
+                block.add_to(c, decoder, true, x, &mut held);
+            } else {
+                block.add_to(c, decoder, false, x, &mut held);
+            }
+            *sums = held;
         },
     );
+}
+
+impl<C: Core> Block<'_, C> {
+    #[inline(always)]
+    fn add_to<D: Decoder, const TOKENS: usize>(
+        &self,
+        c: C,
+        decoder: &D,
+        two_groups: bool,
+        x: &[[D::Input; TOKENS]],
+        sums: &mut [Wide<C>; TOKENS],
+    ) {
+        let Self { strip, codes, widened: Widened { scales, .. }, group_shift, .. } = *self;
+        let (tiles, tile_bytes) = (const { tiles_at_once::<C>(TOKENS) }, D::BYTES * C::LANES);
+        let (mut ahead, mut half) = (ReadAhead::new(strip, codes, tiles * tile_bytes), 0);
+        for (codes, x) in codes.chunks_exact(TILES * tile_bytes).zip(x) {
+            let group = half >> group_shift;
+            // Cheaper than a check of the bounds.
+            let scales =
+                [group, group + usize::from(two_groups)].map(|g| &scales[g % scales.len()]);
+            for pass in 0..TILES / tiles {
+                let piece = Piece { codes, first_tile: pass * tiles, scales, two_groups, ahead };
+                decoder.accumulate(c, &piece, x, sums);
+                ahead.advance();
+            }
+            half += 2;
+        }
+    }
 }

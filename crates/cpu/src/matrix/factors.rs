@@ -10,8 +10,9 @@ use half::{bf16, f16};
 use volano_program::{BLOCK, Code, EncodedRows, FloatType, Grouped, Offset, Scale};
 
 use super::{
-    CHUNK, Inputs, Strip, TILES, Wide,
+    CHUNK, Inputs, TILES, Wide,
     input::{Quantized, panels},
+    stream::{ReadAhead, Strip},
     strip_rows,
 };
 use crate::isa::{Core, FP8_UNIT};
@@ -154,7 +155,7 @@ impl Factors {
         c.run(
             #[inline(always)]
             move || {
-                strip.ahead_of(stored).fetch(c, 0, 1);
+                ReadAhead::new(strip, stored, stored.len()).fetch(c, 0, 1);
                 let mut reader = Reader { c, rest: stored };
                 match (self.0.scale, self.0.offset) {
                     (Scale::Float(float), offset) => {

@@ -4,19 +4,20 @@ use super::{
     CHUNK, TILES, Wide,
     decoder::{Decoder, Piece, tiles_at_once},
     input::{Exact, Rounded},
+    strip_rows,
 };
 use crate::isa::{Bf16Dot, Core};
 
-/// A float format. A tile holds the rows of one pair of columns after another.
+/// A float format.
 pub(super) trait Float: Copy + Send + Sync + 'static {
     const BYTES: usize;
-    /// How many of a row's bytes lie together: one weight or both.
-    const RUN: usize = Self::BYTES;
+    /// A row's bytes in each field: those of one weight, or of a pair.
+    const FIELD: usize = Self::BYTES;
     /// Whether its weights come in groups with a scale.
     const SCALED: bool = false;
 
-    /// The first or the second column of a pair.
-    fn widen<C: Core>(c: C, pair: &[u8], column: usize) -> C::Floats;
+    /// A column, given the field that holds it.
+    fn widen<C: Core>(c: C, field: &[u8], column: usize) -> C::Floats;
 }
 
 #[derive(Clone, Copy)]
@@ -26,8 +27,8 @@ impl Float for F32 {
     const BYTES: usize = 4;
 
     #[inline(always)]
-    fn widen<C: Core>(c: C, pair: &[u8], column: usize) -> C::Floats {
-        c.as_floats(c.load_words(&pair[column * 4 * C::LANES..]))
+    fn widen<C: Core>(c: C, field: &[u8], _: usize) -> C::Floats {
+        c.as_floats(c.load_words(field))
     }
 }
 
@@ -38,8 +39,8 @@ impl Float for F16 {
     const BYTES: usize = 2;
 
     #[inline(always)]
-    fn widen<C: Core>(c: C, pair: &[u8], column: usize) -> C::Floats {
-        c.load_f16(&pair[column * 2 * C::LANES..])
+    fn widen<C: Core>(c: C, field: &[u8], _: usize) -> C::Floats {
+        c.load_f16(field)
     }
 }
 
@@ -48,13 +49,17 @@ pub(super) struct Bf16;
 
 impl Float for Bf16 {
     const BYTES: usize = 2;
-    const RUN: usize = 4;
+    const FIELD: usize = 4;
 
     #[inline(always)]
-    fn widen<C: Core>(c: C, pair: &[u8], column: usize) -> C::Floats {
-        let both = c.load_words(pair);
+    fn widen<C: Core>(c: C, field: &[u8], column: usize) -> C::Floats {
+        let both = c.load_words(field);
         let high = c.splat_word(0xffff_0000);
-        c.as_floats(if column == 0 { c.shift_left(both, 16) } else { c.and(both, high) })
+        c.as_floats(if column.is_multiple_of(2) {
+            c.shift_left(both, 16)
+        } else {
+            c.and(both, high)
+        })
     }
 }
 
@@ -66,8 +71,8 @@ impl Float for Fp8 {
     const SCALED: bool = true;
 
     #[inline(always)]
-    fn widen<C: Core>(c: C, pair: &[u8], column: usize) -> C::Floats {
-        c.load_fp8(&pair[column * C::LANES..])
+    fn widen<C: Core>(c: C, field: &[u8], _: usize) -> C::Floats {
+        c.load_fp8(field)
     }
 }
 
@@ -79,14 +84,15 @@ impl<F: Float> Decoder for Floats<F> {
     const SOURCE_BYTES: usize = F::BYTES;
     const BYTES: usize = CHUNK * F::BYTES;
 
-    fn pack<C: Core>(codes: &[u8], lane: usize, tile: &mut [u8]) {
-        let runs = codes.chunks_exact(F::RUN);
+    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]) {
+        let runs = codes.chunks_exact(F::FIELD);
         let (whole, rest) = (runs.len(), runs.remainder());
-        for (run, vector) in runs.zip(tile.chunks_exact_mut(F::RUN * C::LANES)) {
-            vector[lane * F::RUN..][..F::RUN].copy_from_slice(run);
+        for (run, field) in runs.zip(chunk.chunks_exact_mut(F::FIELD * strip_rows::<C>())) {
+            field[row * F::FIELD..][..F::FIELD].copy_from_slice(run);
         }
         if !rest.is_empty() {
-            tile[(whole * C::LANES + lane) * F::RUN..][..rest.len()].copy_from_slice(rest);
+            chunk[(whole * strip_rows::<C>() + row) * F::FIELD..][..rest.len()]
+                .copy_from_slice(rest);
         }
     }
 
@@ -102,18 +108,19 @@ impl<F: Float> Decoder for Floats<F> {
         let mut sums = load_sums(c, piece, stored);
         for pair in 0..CHUNK / 2 {
             piece.ahead.fetch(c, pair, CHUNK / 2);
-            for column in 0..2 {
+            for second in 0..2 {
+                let column = 2 * pair + second;
                 let mut weights = [c.splat(0.0); TILES];
                 for (tile, weights) in weights[..count].iter_mut().enumerate() {
-                    let start = (tile * CHUNK + 2 * pair) * F::BYTES * C::LANES;
-                    *weights = F::widen(c, &piece.codes[start..], column);
+                    let field = piece.field(F::FIELD, column * F::BYTES / F::FIELD, tile);
+                    *weights = F::widen(c, field, column);
                     if F::SCALED {
-                        let scales = piece.scales[4 * pair / CHUNK];
+                        let scales = piece.scales[2 * column / CHUNK];
                         *weights = c.mul(*weights, scales[piece.first_tile + tile]);
                     }
                 }
                 for (sums, x) in sums.iter_mut().zip(x) {
-                    let x = c.splat(x.0[2 * pair + column]);
+                    let x = c.splat(x.0[column]);
                     for tile in 0..count {
                         sums[tile] = c.mul_add(weights[tile], x, sums[tile]);
                     }
@@ -124,14 +131,14 @@ impl<F: Float> Decoder for Floats<F> {
     }
 }
 
-/// The tiles of [`Bf16`], multiplied a pair at a time by inputs rounded to bf16.
+/// The fields of [`Bf16`], multiplied a pair at a time by inputs rounded to bf16.
 impl Decoder for Bf16Dot {
     type Input = Rounded;
     const SOURCE_BYTES: usize = Bf16::BYTES;
     const BYTES: usize = Floats::<Bf16>::BYTES;
 
-    fn pack<C: Core>(codes: &[u8], lane: usize, tile: &mut [u8]) {
-        <Floats<Bf16> as Decoder>::pack::<C>(codes, lane, tile);
+    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]) {
+        <Floats<Bf16> as Decoder>::pack::<C>(codes, row, chunk);
     }
 
     #[inline(always)]
@@ -148,7 +155,7 @@ impl Decoder for Bf16Dot {
             piece.ahead.fetch(c, pair, CHUNK / 2);
             let mut weights = [c.splat_word(0); TILES];
             for (tile, weights) in weights[..count].iter_mut().enumerate() {
-                *weights = c.load_words(&piece.codes[(tile * CHUNK / 2 + pair) * 4 * C::LANES..]);
+                *weights = c.load_words(piece.field(Bf16::FIELD, pair, tile));
             }
             for (sums, x) in sums.iter_mut().zip(x) {
                 let x = c.splat_word(x.0[pair]);

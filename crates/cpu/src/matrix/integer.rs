@@ -1,7 +1,7 @@
 //! Weights that are small integers, or indices into a table of them, multiplied by 8-bit inputs.
 //!
 //! A *step* is the four codes of each row that one dot product takes. The eight steps of a chunk are
-//! cut into *planes* of 8, 4, 2 or 1 bits, so that they fill exactly as many vectors as a code has
+//! cut into *planes* of 8, 4, 2 or 1 bits, so that they fill exactly as many fields of one word as a code has
 //! bits.
 
 use std::{
@@ -16,6 +16,7 @@ use super::{
     decoder::{Decoder, Piece, tiles_at_once},
     factors::unit,
     input::Quantized,
+    strip_rows,
 };
 use crate::isa::Core;
 
@@ -33,8 +34,8 @@ type Dots<C, const TOKENS: usize> = [[<C as Core>::Words; TILES]; TOKENS];
 
 /// Where a chunk keeps one plane of one step.
 #[derive(Clone, Copy)]
-struct Field {
-    vector: usize,
+struct Slice {
+    field: usize,
     /// Its lowest bit in each stored byte.
     stored_at: usize,
     /// Its lowest bit in each code.
@@ -47,16 +48,16 @@ struct Field {
 const PLANES: usize = 4;
 
 /// By step and plane. A plane that `bits` has no use for is all zeros.
-const fn fields(bits: usize) -> [[Field; PLANES]; STEPS] {
-    let mut fields = [[Field { vector: 0, stored_at: 0, code_at: 0, mask: 0 }; PLANES]; STEPS];
+const fn slices(bits: usize) -> [[Slice; PLANES]; STEPS] {
+    let mut slices = [[Slice { field: 0, stored_at: 0, code_at: 0, mask: 0 }; PLANES]; STEPS];
     let mut index = 0;
     while index < STEPS * PLANES {
         let (step, plane) = (index / PLANES, index % PLANES);
         let width = 1 << plane;
         if bits & width != 0 {
             let wider_planes = bits & !(2 * width - 1);
-            fields[step][plane] = Field {
-                vector: wider_planes + step * width / 8,
+            slices[step][plane] = Slice {
+                field: wider_planes + step * width / 8,
                 stored_at: step * width % 8,
                 code_at: wider_planes,
                 mask: (((1 << width) - 1) << wider_planes) * 0x0101_0101,
@@ -64,12 +65,12 @@ const fn fields(bits: usize) -> [[Field; PLANES]; STEPS] {
         }
         index += 1;
     }
-    fields
+    slices
 }
 
 impl<const BITS: usize, const VALUE_BITS: usize> Integers<BITS, VALUE_BITS> {
     pub const PLAIN: Self = Self { table: [0; 16] };
-    const FIELDS: &[[Field; PLANES]; STEPS] = &fields(BITS);
+    const SLICES: &[[Slice; PLANES]; STEPS] = &slices(BITS);
 
     pub fn looked_up(code: Code) -> Self {
         let middle = (1 << (VALUE_BITS - 1)) as f32;
@@ -79,13 +80,13 @@ impl<const BITS: usize, const VALUE_BITS: usize> Integers<BITS, VALUE_BITS> {
     }
 
     #[inline(always)]
-    fn values<C: Core>(&self, c: C, tile: &[u8], step: usize) -> C::Words {
+    fn values<C: Core>(&self, c: C, piece: &Piece<'_, C>, tile: usize, step: usize) -> C::Words {
         let mut codes = c.splat_word(0);
-        for field in &Self::FIELDS[step] {
-            let stored = c.load_words(&tile[field.vector * 4 * C::LANES..]);
-            let moved = c.shift_right(stored, field.stored_at.saturating_sub(field.code_at));
-            let moved = c.shift_left(moved, field.code_at.saturating_sub(field.stored_at));
-            codes = c.or(codes, c.and(moved, c.splat_word(field.mask)));
+        for slice in &Self::SLICES[step] {
+            let stored = c.load_words(piece.field(4, slice.field, tile));
+            let moved = c.shift_right(stored, slice.stored_at.saturating_sub(slice.code_at));
+            let moved = c.shift_left(moved, slice.code_at.saturating_sub(slice.stored_at));
+            codes = c.or(codes, c.and(moved, c.splat_word(slice.mask)));
         }
         if BITS == VALUE_BITS { codes } else { c.look_up(&self.table, codes) }
     }
@@ -117,7 +118,7 @@ impl<const BITS: usize, const VALUE_BITS: usize> Integers<BITS, VALUE_BITS> {
         piece.ahead.fetch(c, step, STEPS);
         let mut values = [c.splat_word(0); TILES];
         for (tile, values) in values[..count].iter_mut().enumerate() {
-            *values = self.values(c, &piece.codes[tile * Self::BYTES * C::LANES..], step);
+            *values = self.values(c, piece, tile, step);
         }
         for (dots, x) in dots.iter_mut().zip(x) {
             let x = c.splat_word(u32::from_le_bytes(x.codes.as_chunks().0[step]));
@@ -160,19 +161,19 @@ impl<const BITS: usize, const VALUE_BITS: usize> Decoder for Integers<BITS, VALU
     const SOURCE_BYTES: usize = 1;
     const BYTES: usize = CHUNK * BITS / 8;
 
-    fn pack<C: Core>(codes: &[u8], lane: usize, tile: &mut [u8]) {
+    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]) {
         let whole = codes.first_chunk().copied().unwrap_or_else(|| {
             array::from_fn::<_, CHUNK, _>(|column| codes.get(column).copied().unwrap_or(0))
         });
         let mut words = [0_u32; BITS];
-        for (codes, fields) in whole.as_chunks().0.iter().zip(Self::FIELDS) {
-            for field in fields {
-                let bits = (u32::from_le_bytes(*codes) & field.mask) >> field.code_at;
-                words[field.vector] |= bits << field.stored_at;
+        for (codes, slices) in whole.as_chunks().0.iter().zip(Self::SLICES) {
+            for slice in slices {
+                let bits = (u32::from_le_bytes(*codes) & slice.mask) >> slice.code_at;
+                words[slice.field] |= bits << slice.stored_at;
             }
         }
-        for (vector, word) in words.into_iter().enumerate() {
-            tile.as_chunks_mut().0[vector * C::LANES + lane] = word.to_le_bytes();
+        for (field, word) in words.into_iter().enumerate() {
+            chunk.as_chunks_mut().0[field * strip_rows::<C>() + row] = word.to_le_bytes();
         }
     }
 

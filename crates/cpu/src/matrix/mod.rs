@@ -38,18 +38,20 @@ mod float;
 mod input;
 mod integer;
 mod store;
+mod stream;
 
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 use volano_program::{BLOCK, EncodedRows, Encoding};
 
-use crate::isa::{CACHE_LINE, Core};
+use crate::isa::Core;
 use decoder::{AnyDecoder, Block};
 use factors::Factors;
 pub(crate) use factors::Widened;
 pub(crate) use input::{Inputs, Source, batches};
 pub(crate) use store::{Layout, Packed, Store};
+use stream::Strip;
 
 /// Tiles in a strip.
 pub(crate) const TILES: usize = 4;
@@ -57,51 +59,12 @@ pub(crate) const TILES: usize = 4;
 const CHUNK: usize = 32;
 /// The most tokens in a batch.
 pub(crate) const BATCH: usize = 32;
-/// How far ahead of the kernel weights are fetched.
-const READ_AHEAD_BYTES: usize = 6144;
 
 /// A float for each row of a strip.
 pub(crate) type Wide<C> = [<C as Core>::Floats; TILES];
 
 pub(crate) const fn strip_rows<C: Core>() -> usize {
     TILES * C::LANES
-}
-
-/// A strip's bytes, and where the thread will read once they end.
-#[derive(Clone, Copy)]
-pub(crate) struct Strip<'a> {
-    pub bytes: &'a [u8],
-    pub next: *const u8,
-}
-
-impl Strip<'_> {
-    /// What to fetch while working on `part` of this strip.
-    #[inline(always)]
-    fn ahead_of(self, part: &[u8]) -> ReadAhead {
-        let ahead = part.as_ptr().wrapping_add(READ_AHEAD_BYTES);
-        let beyond = ahead.addr().checked_sub(self.bytes.as_ptr_range().end.addr());
-        let start = beyond.map_or(ahead, |beyond| self.next.wrapping_add(beyond));
-        ReadAhead { start, lines: part.len().div_ceil(CACHE_LINE) }
-    }
-}
-
-/// Weights to fetch. A burst would stall a decoder, so it fetches them a part at a time.
-#[derive(Clone, Copy)]
-struct ReadAhead {
-    start: *const u8,
-    lines: usize,
-}
-
-impl ReadAhead {
-    #[inline(always)]
-    fn fetch<C: Core>(self, c: C, part: usize, parts: usize) {
-        let share = self.lines.div_ceil(parts);
-        for line in 0..share {
-            if part * share + line < self.lines {
-                c.prefetch(self.start.wrapping_add((part * share + line) * CACHE_LINE));
-            }
-        }
-    }
 }
 
 /// Packs and multiplies the strips of one matrix.

@@ -93,10 +93,14 @@ impl<C: Core> Packed<'_, C> {
         self.place.rows(strip)
     }
 
-    /// A strip, after which its thread reads the one at index `next`.
-    pub fn strip(&self, strip: usize, next: usize) -> Strip<'_> {
+    /// Where a strip starts, or would if there were that many.
+    pub fn address(&self, strip: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add(strip * self.place.strip_bytes)
+    }
+
+    /// A strip, after which its thread reads from `next`.
+    pub fn strip(&self, strip: usize, next: *const u8) -> Strip<'_> {
         let size = self.place.strip_bytes;
-        let next = self.bytes.as_ptr().wrapping_add(next * size);
         Strip { bytes: &self.bytes[strip * size..][..size], next }
     }
 }
