@@ -46,13 +46,13 @@ template <class Unit, u32 KEYS> struct RunningSoftmax {
   // Called by the whole warp.
   INLINE float total(u32 half) const { return warp_reduce<4>(partial_total[half], Sum{}); }
 
-  // Calls `use(element, x, y)` for this lane's pairs of neighbouring elements of a row, counted
+  // Calls `use(index, element, x, y)` for this lane's pairs of neighbouring elements of a row, counted
   // from the start of the part.
   template <class Use> INLINE void for_each_pair(u32 half, Use use) const {
     UNROLL for (u32 group = 0; group < 8 * PART_PANELS; group++) {
       const float* pair = mixed[group / 8][group % 8] + 2 * half;
       const u32 element = 8 * group + lane_index() % 4 * 2;
-      if (HEAD_WIDTH == PADDED_WIDTH || part * PART_WIDTH + element < HEAD_WIDTH) use(element, pair[0], pair[1]);
+      if (HEAD_WIDTH == PADDED_WIDTH || part * PART_WIDTH + element < HEAD_WIDTH) use(group, element, pair[0], pair[1]);
     }
   }
 
@@ -86,17 +86,18 @@ template <class Unit, u32 KEYS> struct RunningSoftmax {
 struct Conclusion {
   const Layer& layer;
   const u32 token, head;
-  const float factor;
+  const float sink_score = layer.sinks ? layer.sinks[head] : -INFINITY;
 
-  INLINE Conclusion(const Layer& layer, u32 token, u32 head, float peak, float total)
-      : layer(layer), token(token), head(head), factor(__fdividef(1.f, total + (layer.sinks ? fast_exp2(layer.sinks[head] - peak) : 0.f))) {}
+  INLINE float factor(float peak, float total) const { return __fdividef(1.f, total + fast_exp2(sink_score - peak)); }
 
-  INLINE void write(const Sink& sink, u32 element, float x, float y) const {
+  // Read all gates before writing anything, or each read waits for the write before it.
+  INLINE float2 gates(u32 element) const {
+    const float* gates = layer.input + u64(token) * layer.input_stride + (GATES_AT + head) * HEAD_WIDTH;
+    return GATED ? __ldcg(reinterpret_cast<const float2*>(gates + element)) : float2{};
+  }
+
+  INLINE void write(const Sink& sink, u32 element, float x, float y, float factor, float2 gates) const {
     x *= factor, y *= factor;
-    if constexpr (GATED) {
-      const float2 gates = __ldcg(reinterpret_cast<const float2*>(layer.input + u64(token) * layer.input_stride + (GATES_AT + head) * HEAD_WIDTH + element));
-      x = damped(x, gates.x), y = damped(y, gates.y);
-    }
-    sink.put_pair(token, head * HEAD_WIDTH + element, x, y);
+    sink.put_pair(token, head * HEAD_WIDTH + element, GATED ? damped(x, gates.x) : x, GATED ? damped(y, gates.y) : y);
   }
 };

@@ -9,10 +9,10 @@ extern "C" __global__ void attention_append(const __grid_constant__ Layer layer,
   if (place.idle()) return;
   UNROLL for (u32 index = QUERY; index <= (HAS_CACHE ? VALUE : QUERY); index++) {
     const HeadKind kind = HeadKind(index);
-    const HeadTransform transform(layer, kind, place.position);
+    const auto transform = HeadTransform::at(layer, kind, place.position);
     for (u32 head = warp_index(); head < (kind == QUERY ? HEADS : KV_HEADS); head += warps) {
       u8* group = kind == QUERY ? nullptr : layer.group(place, head, place.position);
-      transform.apply(token, place, head, [&](u32 element, u16 half) {
+      transform.apply(layer, kind, place, RawHead::read(layer, kind, token, head), [&](u32 element, u16 half) {
         if (kind == QUERY) queries[(u64(token) * HEADS + head) * PADDED_WIDTH + element] = half;
         else *reinterpret_cast<u16*>(group + cached_offset(kind, place.position, element)) = half;
       });

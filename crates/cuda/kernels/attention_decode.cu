@@ -1,47 +1,11 @@
-// Attention for generated tokens. Shape: WARPS, KEYS (a tile), SPLIT_TILES, MAX_SPLITS.
+// Attention for generated tokens. Shape: WARPS.
 //
-// A token's visible tiles are cut into splits by its position alone. A block takes one split for
-// up to 16 heads that share a key head, its warps take the split's tiles in turn, and the block
-// that finishes last merges the splits in order.
-#include "attention.cuh"
+// A block takes one split of a token's context for up to 16 heads that share a key head. Its warps
+// take the split's tiles in turn.
+#include "splits.cuh"
 
 constexpr u32 TILE_BYTES = KEYS / 8 * KEY_GROUP_BYTES;
-constexpr u32 BLOCK_HEADS = SHARING < 16 ? SHARING : 16, KEY_HEAD_GROUPS = divide_up(SHARING, 16) * PARTS, HEAD_GROUPS = KV_HEADS * KEY_HEAD_GROUPS;
-
-// Attention over some of the positions, not yet divided by its total.
-struct Partial {
-  float mixed[BLOCK_HEADS][PART_WIDTH];
-  float2 peak_and_total[BLOCK_HEADS];
-};
-
-struct Merged {
-  float2 mixed, peak_and_total;
-};
-
-// Merges a pair of elements over `count` partials, which `read(index)` gives.
-template <class Read> INLINE Merged merge(u32 count, Read read) {
-  Merged all = {{}, {-INFINITY, 0.f}};
-  for (u32 first = 0; first < count; first += 8) {
-    Merged parts[8];
-    float peak = all.peak_and_total.x;
-    UNROLL for (u32 i = 0; i < 8; i++) {
-      parts[i] = first + i < count ? read(first + i) : Merged{{}, {-INFINITY, 0.f}};
-      peak = fmaxf(peak, parts[i].peak_and_total.x);
-    }
-    const float shrink = fast_exp2(all.peak_and_total.x - peak);
-    all = {{all.mixed.x * shrink, all.mixed.y * shrink}, {peak, all.peak_and_total.y * shrink}};
-    UNROLL for (const Merged& part : parts) {
-      const float share = fast_exp2(part.peak_and_total.x - peak);
-      all.mixed = {fmaf(part.mixed.x, share, all.mixed.x), fmaf(part.mixed.y, share, all.mixed.y)};
-      all.peak_and_total.y = fmaf(part.peak_and_total.y, share, all.peak_and_total.y);
-    }
-  }
-  return all;
-}
-
-INLINE u32 visible_tiles(const Layer& layer, const Place& place) {
-  return place.idle() ? 0 : place.position / KEYS + 1 - layer.first_visible(place.position) / KEYS;
-}
+constexpr u32 BLOCK_HEADS = min_of(SHARING, 16), KEY_HEAD_GROUPS = divide_up(SHARING, 16) * PARTS, HEAD_GROUPS = KV_HEADS * KEY_HEAD_GROUPS;
 
 // The block's work on one split.
 struct Split {
@@ -67,19 +31,29 @@ struct Split {
     if (index < end) copy_in_bulk(tile, layer.group(place, kv_head, index * KEYS), TILE_BYTES, filled, Retention::choose(false));
   }
 
+  // All reads of the input are under way before the first is used.
   INLINE void transform_heads(Heads& staged, bool appends) const {
-    for (u32 index = warp; index < BLOCK_HEADS + (appends ? 2 : 0); index += WARPS) {
-      const HeadKind kind = index < BLOCK_HEADS ? QUERY : HeadKind(KEY + index - BLOCK_HEADS);
-      const HeadTransform transform(layer, kind, place.position);
-      u8* group = layer.group(place, kv_head, place.position);
-      await_input();
-      transform.apply(piece.owner, place, kind == QUERY ? first_head + min(index, heads - 1) : kv_head, [&](u32 element, u16 half) {
+    constexpr u32 ROUNDS = divide_up(BLOCK_HEADS + 2, WARPS);
+    auto each_head = [&](auto use) {
+      UNROLL for (u32 round = 0; round < ROUNDS; round++)
+        if (const u32 index = round * WARPS + warp; index < BLOCK_HEADS + (appends ? 2 : 0))
+          use(round, index, index < BLOCK_HEADS ? QUERY : HeadKind(KEY + index - BLOCK_HEADS));
+    };
+    HeadTransform transforms[ROUNDS];
+    RawHead raw[ROUNDS];
+    each_head([&](u32 round, u32, HeadKind kind) { transforms[round] = HeadTransform::at(layer, kind, place.position); });
+    u8* group = layer.group(place, kv_head, place.position);
+    await_input();
+    each_head([&](u32 round, u32 index, HeadKind kind) {
+      raw[round] = RawHead::read(layer, kind, piece.owner, kind == QUERY ? first_head + min(index, heads - 1) : kv_head);
+    });
+    each_head([&](u32 round, u32 index, HeadKind kind) {
+      transforms[round].apply(layer, kind, place, raw[round], [&](u32 element, u16 half) {
         if (kind == QUERY) *reinterpret_cast<u16*>(staged.queries + query_offset(index, element)) = half;
         else staged.key_and_value[kind - KEY][element] = half;
         if (kind != QUERY && head_group % KEY_HEAD_GROUPS == 0) *reinterpret_cast<u16*>(group + cached_offset(kind, place.position, element)) = half;
       });
-    }
-    await_input();
+    });
     __syncthreads();
   }
 
@@ -120,7 +94,7 @@ struct Split {
       const float total = softmax.total(half);
       if (head >= BLOCK_HEADS) continue;
       if (lane % 4 == 0) statistics[warp][head] = {softmax.largest[half], total};
-      softmax.for_each_pair(half, [&](u32 element, float x, float y) { *warp_result(warp, head, element) = {x, y}; });
+      softmax.for_each_pair(half, [&](u32, u32 element, float x, float y) { *warp_result(warp, head, element) = {x, y}; });
     }
   }
 
@@ -128,42 +102,38 @@ struct Split {
     return reinterpret_cast<float2*>(arena + warp * TILE_BYTES + (head * PART_WIDTH + element) * sizeof(float));
   }
 
-  template <class Use> INLINE void for_each_pair(Use use) const {
-    for (u32 index = 2 * threadIdx.x; index < heads * PART_WIDTH; index += 2 * WARPS * 32)
-      if (part * PART_WIDTH + index % PART_WIDTH < HEAD_WIDTH) use(index / PART_WIDTH, index % PART_WIDTH);
-  }
-
-  INLINE void write(const Sink& sink, u32 head, u32 element, Merged all) const {
-    const Conclusion conclusion(layer, piece.owner, first_head + head, all.peak_and_total.x, all.peak_and_total.y);
-    conclusion.write(sink, part * PART_WIDTH + element, all.mixed.x, all.mixed.y);
-  }
-
-  INLINE void conclude(const float2 (&statistics)[WARPS][BLOCK_HEADS], const Sink& sink, Partial* partials, u32* arrivals) const {
-    const u32 job = piece.owner * HEAD_GROUPS + head_group;
-    partials += job * MAX_SPLITS;
-    for_each_pair([&](u32 head, u32 element) {
-      const Merged all = merge(min(WARPS, end - begin), [&](u32 from) { return Merged{*warp_result(from, head, element), statistics[from][head]}; });
-      if (piece.count == 1) return write(sink, head, element, all);
-      __stcg(reinterpret_cast<float2*>(&partials[piece.index].mixed[head][element]), all.mixed);
-      if (element == 0) __stcg(&partials[piece.index].peak_and_total[head], all.peak_and_total);
-    });
+  // Merges the warps' results.
+  INLINE void conclude(const float2 (&statistics)[WARPS][BLOCK_HEADS], const Sink& sink, SplitResult* results) const {
+    constexpr u32 TURNS = divide_up(BLOCK_HEADS * PART_WIDTH / 2, WARPS * 32);
+    auto with_pair = [&](u32 turn, auto use) {
+      const u32 index = 2 * (turn * WARPS * 32 + threadIdx.x), head = index / PART_WIDTH, element = part * PART_WIDTH + index % PART_WIDTH;
+      if (head < heads && element < HEAD_WIDTH) use(head, element, Conclusion{layer, piece.owner, first_head + head});
+    };
+    float2 gates[TURNS] = {};
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++) with_pair(turn, [&](u32, u32 element, const Conclusion& own) { gates[turn] = own.gates(element); });
+    __syncthreads();
+    // Fetching this code again for each turn would cost more than shifting the gates along.
+    NO_UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
+      with_pair(turn, [&](u32 head, u32 element, const Conclusion& own) {
+        const Partial all = Partial::merge<WARPS>(min(WARPS, end - begin), [&](u32 from) {
+          const float2 pair = *warp_result(from, head, element % PART_WIDTH);
+          return Partial{pair.x, pair.y, statistics[from][head].x, statistics[from][head].y};
+        });
+        if (piece.count == 1) own.write(sink, element, all.x, all.y, own.factor(all.peak, all.total), gates[0]);
+        else SplitResult::of(results, piece.owner, first_head + head, piece.index).put(element, all);
+      });
+      UNROLL for (u32 i = 0; i + 1 < TURNS; i++) gates[i] = gates[i + 1];
+    }
     publish_shared_writes();
     __syncthreads();
-    if (piece.count == 1 || !__syncthreads_or(threadIdx.x == 0 && arrives_last(arrivals + job, piece.count))) return;
-    for_each_pair([&](u32 head, u32 element) {
-      write(sink, head, element, merge(piece.count, [&](u32 from) {
-        return Merged{__ldcg(reinterpret_cast<const float2*>(&partials[from].mixed[head][element])), __ldcg(&partials[from].peak_and_total[head])};
-      }));
-    });
   }
 };
 
 // Blocks take the tokens' splits in turn, for each group of heads. If `appends`, no
 // two tokens share a sequence, and the kernel itself puts their keys and values in the cache.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-attention_decode(const __grid_constant__ Layer layer, const Sink sink, Partial* partials, u32* arrivals, u32 appends) {
-  if (X_ATRIGGER == 0) let_next_kernel_start();
-  if (X_ATRIGGER == 1) await_input(), let_next_kernel_start();
+attention_decode(const __grid_constant__ Layer layer, const Sink sink, SplitResult* results, u32 appends) {
+  let_next_kernel_start();
   __shared__ Barrier barriers[WARPS];
   __shared__ float2 statistics[WARPS][BLOCK_HEADS];
   Barrier& filled = barriers[warp_index()];
@@ -174,14 +144,11 @@ attention_decode(const __grid_constant__ Layer layer, const Sink sink, Partial* 
 
   u32 parity = 0;
   for (u32 index = blockIdx.x;; index += gridDim.x) {
-    const Piece piece = find_piece(index / HEAD_GROUPS, sink.tokens, [&](u32 token) {
-      return min(divide_up(visible_tiles(layer, layer.places[token]), SPLIT_TILES), MAX_SPLITS);
-    });
+    const Piece piece = find_piece(index / HEAD_GROUPS, sink.tokens, [&](u32 token) { return split_count(layer, layer.places[token]); });
     if (piece.owner == NONE) break;
     const Split split{layer, piece, index % HEAD_GROUPS};
     split.attend(statistics, filled, parity, appends);
-    __syncthreads();
-    split.conclude(statistics, sink, partials, arrivals);
+    split.conclude(statistics, sink, results);
   }
   hold_place();
 }

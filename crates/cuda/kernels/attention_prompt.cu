@@ -51,7 +51,12 @@ attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const Pro
 
   UNROLL for (u32 half = 0; half < 2; half++) {
     const u32 index = query_index(half), head = kv_head * SHARING + index % SHARING;
-    const Conclusion conclusion(layer, first_token + index / SHARING, head, softmax.largest[half], softmax.total(half));
-    if (index < end) softmax.for_each_pair(half, [&](u32 element, float x, float y) { conclusion.write(sink, part * PART_WIDTH + element, x, y); });
+    const float total = softmax.total(half);
+    if (index >= end) continue;
+    const Conclusion conclusion{layer, first_token + index / SHARING, head};
+    const float factor = conclusion.factor(softmax.largest[half], total);
+    float2 gates[PART_WIDTH / 8];
+    softmax.for_each_pair(half, [&](u32 i, u32 element, float, float) { gates[i] = conclusion.gates(part * PART_WIDTH + element); });
+    softmax.for_each_pair(half, [&](u32 i, u32 element, float x, float y) { conclusion.write(sink, part * PART_WIDTH + element, x, y, factor, gates[i]); });
   }
 }

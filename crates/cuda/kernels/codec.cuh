@@ -1,7 +1,8 @@
 // Decoders from the weight layout that `tiles/` writes and describes, to fragments.
 //
 // Weights are fetched a stage at a time: a header of scales, and a few spans of 16 rows by 64
-// columns. A codec is made from a stage, and turns each of its spans into four fragments.
+// columns. A codec is made from a stage, and turns each of its spans into four fragments:
+// `decode(span, use)` calls `use(step, fragment)` for each.
 #pragma once
 #include "codes.cuh"
 #include "half.cuh"
@@ -14,11 +15,8 @@ struct Halves {
   static constexpr bool WHOLE_STAGES = true;
   const u8* stage;
 
-  INLINE void decode(u32, Fragment (&fragments)[4]) const {
-    UNROLL for (int step = 0; step < 4; step++) {
-      const auto words = Words<4>::at(stage, 32 * step + lane_index());
-      UNROLL for (int i = 0; i < 4; i++) fragments[step][i] = words.word[i];
-    }
+  template <class Use> INLINE void decode(u32, Use use) const {
+    UNROLL for (int step = 0; step < 4; step++) use(step, Words<4>::at(stage, 32 * step + lane_index()).word);
   }
 };
 
@@ -37,15 +35,17 @@ template <class Codes, u32 GROUP, Factors FACTORS, bool OFFSETS> struct Grouped 
   const Words<TERMS> block = TWO_LEVEL ? Words<TERMS>::at(stage, lane_index() / 4) : Words<TERMS>{};
   const Words<WORDS> factors = Words<WORDS>::at(stage + BLOCK_BYTES, lane_index() / 4);
 
-  INLINE void decode(u32 span, Fragment (&fragments)[4]) const {
+  template <class Use> INLINE void decode(u32 span, Use use) const {
     const Codes codes(stage + HEADER_BYTES + span * SPAN_BYTES);
     UNROLL for (int step = 0; step < 4; step++) {
       const u32 group = (span * SPAN_COLUMNS + 16 * step) / GROUP, scales = scale(group);
       const u32 offsets = OFFSETS ? offset(group) : multiply_halves(scales, 0x80008000 | Codes::ZEROS);
+      Fragment fragment;
       UNROLL for (int word = 0; word < 4; word++) {
         const u32 pair = codes(step, word), by = repeat_half(scales, word % 2);
-        fragments[step][word] = OFFSETS || Codes::ZEROS ? fma_halves(pair, by, repeat_half(offsets, word % 2)) : multiply_halves(pair, by);
+        fragment[word] = OFFSETS || Codes::ZEROS ? fma_halves(pair, by, repeat_half(offsets, word % 2)) : multiply_halves(pair, by);
       }
+      use(step, fragment);
     }
   }
 
@@ -79,15 +79,13 @@ template <class Codec> INLINE u32 bytes_of(u32 spans) {
   return spans * Codec::SPAN_BYTES + divide_up(spans, Codec::STAGE_SPANS) * Codec::HEADER_BYTES;
 }
 
-// Calls `use(span, fragments)` for the spans of the stage at `first`, up to `end`.
-template <class Codec, class Use> INLINE void for_each_span_of_stage(const u8* stage, u32 first, u32 end, Use use) {
+// Calls `use(span, step, fragment)` for the spans of the stage at `first`, up to `end`.
+template <class Codec, class Use> INLINE void for_each_fragment_of_stage(const u8* stage, u32 first, u32 end, Use use) {
   const Codec codec{stage};
   auto spans = [&](bool is_whole) {
     UNROLL for (u32 i = 0; i < Codec::STAGE_SPANS; i++) {
       if (!is_whole && first + i >= end) break;
-      Fragment fragments[4];
-      codec.decode(i, fragments);
-      use(first + i, fragments);
+      codec.decode(i, [&](int step, const Fragment& fragment) { use(first + i, step, fragment); });
     }
   };
   // Without branches between its spans, a stage's loads can run ahead of its arithmetic.

@@ -18,6 +18,7 @@ constexpr u32 ALL_LANES = ~0u, NONE = ~0u;
 // The block's dynamic shared memory, aligned for swizzled panels.
 extern __shared__ __align__(1024) u8 arena[];
 
+constexpr u32 min_of(u32 a, u32 b) { return a < b ? a : b; }
 constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 
 INLINE u32 lane_index() { return threadIdx.x % 32; }

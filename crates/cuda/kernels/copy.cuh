@@ -125,7 +125,7 @@ template <class Fetch> struct BlockRing {
     return shared_address(memory) + reading.stage * stage_bytes;
   }
 
-  // Refills the stage before this one, which slower warps have had time to leave.
+  // Lets go of the piece, and refills the stage before it, which slower warps have had time to leave.
   INLINE void release() {
     __syncwarp();
     if (lane_index() == 0) barriers().drained[reading.stage].arrive();

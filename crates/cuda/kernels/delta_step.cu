@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) de
   State& state = layer.state(place.slot, head);
   Recurrence recurrence;
   recurrence.load(layer, head, state, place.position == 0);
-  const int accepted = place.position == 0 ? 0 : min(place.position - __ldcg(&state.settled), MAX_DRAFTS), certain = place.fed ? 1 : place.leads;
+  const int accepted = place.position == 0 ? 0 : min(max(place.position - int(__ldcg(&state.settled)), 0), int(MAX_DRAFTS)), certain = place.fed ? 1 : place.leads;
   const bool writes = recurrence.part == 0 && recurrence.element < VALUE_WIDTH;
   const float weight = writes ? layer.norm[recurrence.element] : 0.f;
 

@@ -14,7 +14,7 @@ struct Results {
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
 experts_down(const __grid_constant__ Projection projection, const Router router, const u8* inner, u32 stages) {
-  if (X_TRIGGER == 0) let_next_kernel_start();
+  let_next_kernel_start();
   const Share share(blockIdx.x);
   if (share.first == share.end) return hold_place();
   const u32 token = blockIdx.y, warp = warp_index(), rank = warp % RANKS, is_shared = HAS_SHARED && rank == CHOSEN;
@@ -28,13 +28,12 @@ experts_down(const __grid_constant__ Projection projection, const Router router,
   const Job job{projection, is_shared, __shfl_sync(ALL_LANES, route.expert, rank), tile, Slice(is_shared ? SHARED_SPANS : EXPERT_SPANS)};
   const Epilogue epilogue(job);
   const float weight = route.weight(router);
-  if (busy) weights.prime(job, X_DPACE);
+  if (busy) weights.prime(job, true);
 
   const Staged staged(stages);
   await_input();
   staged.copy(inner, token * RANKS, RANKS);
   __syncthreads();
-  if (X_TRIGGER == 1) let_next_kernel_start();
 
   __shared__ float results[WARPS][TILE_ROWS];
   float sums[4] = {};

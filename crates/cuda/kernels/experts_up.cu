@@ -23,13 +23,12 @@ experts_up(const __grid_constant__ Projection projection, const Router router, c
   const Epilogue epilogue(job);
   if (busy) weights.prime(job, false);
   // The next kernel reads the scores before it waits, so it must not start before this one has waited.
-  if (X_ETRIGGER == 0) let_next_kernel_start();
+  let_next_kernel_start();
 
   const Staged staged(stages);
   normalizer.convert(input, staged.store(0));
   __syncthreads();
   if (!busy) return;
-  if (X_ETRIGGER == 1) weights.filled[1].wait(0), let_next_kernel_start();
   float sums[4] = {};
   staged.multiply(sums, weights, job, 0);
   Sink sink = projection.sink;

@@ -40,58 +40,68 @@ INLINE u32 cached_offset(HeadKind kind, u32 position, u32 element) {
   return (kind == VALUE ? VALUES_OFFSET : 0) + panel_offset_in(0, position, element);
 }
 
-// One warp's work of norming and rotating heads of one kind at one position.
+// A warp holds a head with its lanes taking the elements in turn.
+constexpr u32 HEAD_TURNS = PADDED_WIDTH / 32;
+INLINE u32 own_element(u32 turn) { return 32 * turn + lane_index(); }
+INLINE u32 rotary_partner(int i) { return i < int(ROTARY_PAIRS) ? i + ROTARY_PAIRS : i < int(2 * ROTARY_PAIRS) ? i - ROTARY_PAIRS : i; }
+
+// A head of the input: this lane's elements, and their partners in the rotation.
+struct RawHead {
+  float own[HEAD_TURNS], other[HEAD_TURNS];
+
+  static INLINE RawHead read(const Layer& layer, HeadKind kind, u32 token, u32 head) {
+    const float* input = layer.input + u64(token) * layer.input_stride + (head + (kind == QUERY ? 0 : kind == KEY ? KEYS_AT : VALUES_AT)) * HEAD_WIDTH;
+    RawHead raw;
+    UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++) raw.own[turn] = own_element(turn) < HEAD_WIDTH ? __ldcg(input + own_element(turn)) : 0.f;
+    UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++) {
+      if constexpr (ROTARY_PAIRS % 32 == 0) raw.other[turn] = raw.own[rotary_partner(32 * turn) / 32];
+      else raw.other[turn] = own_element(turn) < HEAD_WIDTH ? __ldcg(input + rotary_partner(own_element(turn))) : 0.f;
+    }
+    return raw;
+  }
+};
+
+// The norm and rotation of one kind of head at one position.
 struct HeadTransform {
-  static constexpr u32 TURNS = PADDED_WIDTH / 32;
-  const Layer& layer;
-  const HeadKind kind;
-  const float* const norm;
-  // An element becomes `own` times itself plus `other` times its partner in the rotation.
-  float own[TURNS], other[TURNS];
+  // An element becomes `own` times itself plus `other` times its partner.
+  float own[HEAD_TURNS], other[HEAD_TURNS];
 
   // It reads only constants, so it can be made before the input is ready.
-  INLINE HeadTransform(const Layer& layer, HeadKind kind, u32 position)
-      : layer(layer), kind(kind), norm(layer.norms[kind]) {
-    const float scale = kind == QUERY ? layer.query_scale : 1.f;
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-      const u32 i = element(turn);
+  static INLINE HeadTransform at(const Layer& layer, HeadKind kind, u32 position) {
+    const float scale = kind == QUERY ? layer.query_scale : 1.f, *norm = layer.norms[kind];
+    HeadTransform transform;
+    UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++) {
+      const u32 i = own_element(turn), partner = rotary_partner(i);
       float cosine = 1.f, sine = 0.f;
-      if (kind != VALUE && i < 2 * ROTARY_PAIRS) {
-        const float angle = reduced(position * layer.frequencies[min(i, partner(i))]);
+      if (kind != VALUE && i != partner) {
+        const float angle = reduced(position * layer.frequencies[min(i, partner)]);
         cosine = __cosf(angle) * layer.magnitude;
-        sine = __sinf(angle) * (i < partner(i) ? -layer.magnitude : layer.magnitude);
+        sine = __sinf(angle) * (i < partner ? -layer.magnitude : layer.magnitude);
       }
       const bool weighted = norm && i < HEAD_WIDTH;
-      own[turn] = cosine * scale * (weighted ? norm[i] : 1.f);
-      other[turn] = sine * scale * (weighted ? norm[partner(i)] : 1.f);
+      transform.own[turn] = cosine * scale * (weighted ? norm[i] : 1.f);
+      transform.other[turn] = sine * scale * (weighted ? norm[partner] : 1.f);
     }
+    return transform;
   }
 
-  // Calls `store(element, half)` for each element of a token's head, padding included.
-  template <class Store> INLINE void apply(u32 token, const Place& place, u32 head, Store store) const {
-    const u32 heads_before = head + (kind == QUERY ? 0 : kind == KEY ? KEYS_AT : VALUES_AT);
-    const float* input = layer.input + u64(token) * layer.input_stride + heads_before * HEAD_WIDTH;
-    float mixed[TURNS], squares = 0.f;
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-      const u32 i = element(turn);
-      const float x = i < HEAD_WIDTH ? __ldcg(input + i) : 0.f, y = i < HEAD_WIDTH ? __ldcg(input + partner(i)) : 0.f;
-      mixed[turn] = fmaf(x, own[turn], y * other[turn]);
-      squares = fmaf(x, x, squares);
-    }
-    const float factor = norm ? norm_factor(warp_reduce(squares, Sum{}), HEAD_WIDTH, layer.epsilons[kind]) : 1.f;
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
+  // Calls `store(element, half)` for each element of the head, padding included.
+  template <class Store> INLINE void apply(const Layer& layer, HeadKind kind, const Place& place, const RawHead& raw, Store store) const {
+    float squares = 0.f;
+    UNROLL for (float x : raw.own) squares = fmaf(x, x, squares);
+    const float factor = layer.norms[kind] ? norm_factor(warp_reduce(squares, Sum{}), HEAD_WIDTH, layer.epsilons[kind]) : 1.f;
+    bool all_fit = true;
+    UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++) {
       // The cache must stay finite: a later owner of the page multiplies what it masks by zero.
-      const float x = mixed[turn] * factor;
+      const float x = fmaf(raw.own[turn], own[turn], raw.other[turn] * other[turn]) * factor;
       const bool fits = fabsf(x) <= LARGEST_HALF;
-      if (!fits) layer.slots[place.slot].fault = NOT_FINITE;
-      store(element(turn), to_half(fits ? x : 0.f));
+      all_fit &= fits;
+      store(own_element(turn), to_half(fits ? x : 0.f));
     }
+    if (!all_fit) layer.slots[place.slot].fault = NOT_FINITE;
   }
 
  private:
-  static INLINE u32 element(u32 turn) { return 32 * turn + lane_index(); }
-  static INLINE u32 partner(int i) { return i < ROTARY_PAIRS ? i + ROTARY_PAIRS : i < 2 * ROTARY_PAIRS ? i - ROTARY_PAIRS : i; }
-
   // The same angle within half a turn of zero, where the fast sine is accurate.
   static INLINE float reduced(float angle) {
     const float turns = rintf(angle * 0.159154943f);

@@ -101,20 +101,19 @@ template <u32 WARPS> struct WeightStream {
       next = job.segment().weights + u64(job.stored_tile()) * bytes_of<Codec>(job.slice.all_spans) + bytes_of<Codec>(job.slice.first);
       bytes_left = bytes_of<Codec>(job.slice.spans);
       for (u32 stage = 0; stage < stages && bytes_left > 0; stage++) {
-        if (X_PACE && gently && stage >= X_PACE) filled[stage - X_PACE].wait(0);
+        if (gently && stage > 0) filled[stage - 1].wait(0);
         request<Codec>(stage);
       }
     });
   }
 
-  // Calls `use(span, fragments)` for each span, counted from the start of the slice.
-  template <class Use> INLINE void for_each_span(const Job& job, Use use) {
+  // Calls `use(span, step, fragment)` for each fragment, with spans counted from the start of the slice.
+  template <class Use> INLINE void for_each_fragment(const Job& job, Use use) {
     Codecs::with(job.which, [&]<class Codec>() {
       Cursor cursor;
       NO_UNROLL for (u32 first = 0; first < job.slice.spans; first += Codec::STAGE_SPANS, cursor.advance(stages)) {
-        if (X_TRIGGER >= 2 && bytes_left <= (X_TRIGGER - 2) * STAGE_BYTES<Codec>) let_next_kernel_start();
         filled[cursor.stage].wait(cursor.parity);
-        for_each_span_of_stage<Codec>(ring + cursor.stage * RING_STAGE_BYTES, first, job.slice.spans, use);
+        for_each_fragment_of_stage<Codec>(ring + cursor.stage * RING_STAGE_BYTES, first, job.slice.spans, use);
         __syncwarp();
         if (bytes_left > 0) request<Codec>(cursor.stage);
       }

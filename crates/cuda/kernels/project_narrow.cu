@@ -7,7 +7,7 @@
 // The input is `operand`, or `floats` if that is null.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
 project_narrow(const __grid_constant__ Projection projection, const FloatInput floats, const u8* operand, u32 stages) {
-  if (X_TRIGGER == 0) let_next_kernel_start();
+  let_next_kernel_start();
   const Share share(blockIdx.x);
   if (share.first == share.end) return hold_place();
   const u32 warp = warp_index(), lane = lane_index(), tokens = projection.sink.tokens;
@@ -32,7 +32,6 @@ project_narrow(const __grid_constant__ Projection projection, const FloatInput f
     staged.copy(operand, 0, tokens);
     __syncthreads();
   }
-  if (X_TRIGGER == 1) let_next_kernel_start();
 
   float sums[4] = {};
   if (busy) staged.multiply(sums, weights, job, min(lane % 8, tokens - 1));

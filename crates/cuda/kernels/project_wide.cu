@@ -19,31 +19,42 @@ struct Meeting {
     if (!__any_sync(ALL_LANES, lane_index() == 0 && arrives_last(arrivals + job, slices))) return false;
     __syncwarp();
 
-    UNROLL for (u32 group = 0; group < GROUPS; group++) {
-      const float4 first = __ldcg(partial(0, group));
-      sums[group][0] = first.x, sums[group][1] = first.y, sums[group][2] = first.z, sums[group][3] = first.w;
+    // As many slices at a time as there are registers for.
+    constexpr u32 BATCH = GROUPS >= 8 ? divide_up(16, GROUPS) : 4 / divide_up(GROUPS, 2);
+    UNROLL for (auto& group : sums) group[0] = group[1] = group[2] = group[3] = 0.f;
+    NO_UNROLL for (u32 first = 0; first < slices; first += BATCH) {
+      float4 batch[BATCH][GROUPS];
+      UNROLL for (u32 i = 0; i < BATCH; i++)
+        UNROLL for (u32 group = 0; group < GROUPS; group++) batch[i][group] = first + i < slices ? __ldcg(partial(first + i, group)) : float4{};
+      UNROLL for (u32 i = 0; i < BATCH; i++)
+        UNROLL for (u32 group = 0; group < GROUPS; group++) add_slice(sums[group], batch[i][group]);
     }
-    _Pragma("unroll (GROUPS <= 4 ? 3 : 1)") for (u32 slice = 1; slice < slices; slice++)
-      UNROLL for (u32 group = 0; group < GROUPS; group++) add_slice(sums[group], __ldcg(partial(slice, group)));
     return true;
   }
 };
 
-// If `sorted` is set, each block of tokens is for one expert.
-extern "C" __global__ void __launch_bounds__(MAX_WARPS * 32, 1)
-project_wide(const __grid_constant__ Projection projection, const u8* operand, Sorted* sorted, const Meeting meeting,
+// Blocks that run at the same time take a band of this many blocks of tokens, which stay in the
+// cache while the weights go by.
+constexpr u32 BAND = X_BAND;
+
+// If `sorted` is set, each block of tokens is for one expert. If `sorted_earlier`, a kernel before
+// this one has already waited for it.
+extern "C" __global__ void __launch_bounds__(MAX_WARPS * 32, TOKENS <= 32 ? 2 : 1)
+project_wide(const __grid_constant__ Projection projection, const u8* operand, Sorted* sorted, const Meeting meeting, u32 sorted_earlier,
              u32 groups, u32 slices, u32 spans, u32 grain, u32 weight_stages, u32 input_stages) {
-  if (X_TRIGGER == 0) let_next_kernel_start();
+  const bool waits_first = sorted && !sorted_earlier;
+  if (waits_first) await_input();
+  let_next_kernel_start();
   const u32 warps = blockDim.x / 32, token_blocks = divide_up(projection.sink.tokens, TOKENS);
   const u32 patch = blockIdx.x % (token_blocks * groups), own_slice = blockIdx.x / (token_blocks * groups);
   if (own_slice >= slices) return hold_place();
-  // Neighbouring blocks share the larger of their two inputs, which then stays in the cache.
-  const u32 token_block = sorted ? patch / groups : patch % token_blocks;
-  u32 group = sorted ? patch % groups : patch / token_blocks, expert = 0;
+  // Experts share no weights, so there a band is one block.
+  const u32 band = sorted ? 1 : BAND, first_block = patch / (band * groups) * band, band_blocks = min(band, token_blocks - first_block);
+  const u32 token_block = first_block + patch % (band * groups) % band_blocks;
+  u32 group = patch % (band * groups) / band_blocks, expert = 0;
   Sink sink = projection.sink;
   sink.block = TOKENS;
   if (sorted) {
-    await_input();
     const uint2 block = __ldcg(&sorted->blocks()[token_block]);
     if (token_block >= __ldcg(&sorted->block_count)) return;
     expert = __shfl_sync(ALL_LANES, block.x, 0), sink.tokens = block.y;
@@ -60,19 +71,20 @@ project_wide(const __grid_constant__ Projection projection, const u8* operand, S
   });
   const bool read_again = sorted ? TOKENS > 8 : token_blocks > 1;
   WeightStream<MAX_WARPS> weights(arena + input_stages * PIECE_SPANS * PANEL_BYTES, weight_stages, Retention::choose(read_again));
-  if (sorted) input.prime();
-  weights.prime(job, !sorted && TOKENS <= X_GENTLE);
+  if (waits_first) input.prime();
+  weights.prime(job, !sorted && TOKENS <= 64);
   await_input();
-  if (!sorted) input.prime();
-  if (X_TRIGGER == 1) let_next_kernel_start();
+  if (!waits_first) input.prime();
 
   float sums[GROUPS][4] = {};
   u32 piece = 0;
-  weights.for_each_span(job, [&](u32 span, const Fragment (&fragments)[4]) {
+  Fragment span_fragments[4];
+  weights.for_each_fragment(job, [&](u32 span, int step, const Fragment& fragment) {
+    UNROLL for (int i = 0; i < 4; i++) span_fragments[step][i] = fragment[i];
+    if (step < 3) return;
     if (span % PIECE_SPANS == 0) piece = input.acquire();
     GroupUnit::begin();
-    UNROLL for (int step = 0; step < 4; step++)
-      GroupUnit::multiply(sums, fragments[step], piece + span % PIECE_SPANS * PANEL_BYTES, PANEL_GROUP_BYTES, 16 * step);
+    UNROLL for (int i = 0; i < 4; i++) GroupUnit::multiply(sums, span_fragments[i], piece + span % PIECE_SPANS * PANEL_BYTES, PANEL_GROUP_BYTES, 16 * i);
     GroupUnit::finish(sums);
     if (span % PIECE_SPANS == PIECE_SPANS - 1) input.release();
   });

@@ -39,7 +39,9 @@ struct Noise {
   INLINE float operator()(u32 token) const {
     const u32 bits = mix(mix(token ^ u32(key)) ^ u32(key >> 32));
     const float uniform = fminf((float(bits) + 0.5f) * 0x1p-32f, 1.f - 0x1p-23f);
-    return -__logf(-log1pf(-uniform));
+    // Where the fast logarithm would lose its precision, the series has enough.
+    const float series = uniform * fmaf(uniform, fmaf(uniform, fmaf(uniform, 0.25f, 1.f / 3.f), 0.5f), 1.f);
+    return -__logf(uniform < 0x1p-5f ? series : -__logf(1.f - uniform));
   }
 
  private:

@@ -3,6 +3,10 @@
 
 constexpr u32 BLOCK_TOKENS = WARPS * CELL_TOKENS, TURNS = CELL_TOKENS / 32;
 
+constexpr float LOG2_E = 1.44269504f;
+
+INLINE float warp_max(float x) { return from_key(__reduce_max_sync(ALL_LANES, to_key(x))); }
+
 // What the slot would have counted by an output, had it accepted the drafts before it.
 struct History {
   const u32* counts;
@@ -66,34 +70,33 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32) sample_cells(const Samp
   UNROLL for (u32 turn = 0; turn < TURNS; turn++)
     logits[turn] = token(turn) < sampler.vocabulary ? __ldcg(sampler.logits + row + token(turn)) : -INFINITY;
   UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-    const bool is_allowed = __shfl_sync(ALL_LANES, allowed, turn) >> lane_index() & 1;
-    float score = logits[turn];
-    if (token(turn) < sampler.vocabulary) {
-      damage += score - score;
-      if (counted) score = penalized(score, history(token(turn)), slot);
-      if (adjusted) score += biases[token(turn) % BLOCK_TOKENS];
-      if (!is_allowed) score = -INFINITY;
-      if (keeps_scores) sampler.scores[row + token(turn)] = score;
-    }
-    scores[turn] = score;
-    largest_logit = fmaxf(largest_logit, logits[turn]);
-    largest_score = fmaxf(largest_score, score);
+    scores[turn] = logits[turn];
+    damage += token(turn) < sampler.vocabulary ? logits[turn] - logits[turn] : 0.f;
   }
-  largest_logit = warp_reduce(largest_logit, Max{});
-  largest_score = warp_reduce(largest_score, Max{});
+  if (counted || adjusted || masks || keeps_scores)
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
+      const bool is_allowed = __shfl_sync(ALL_LANES, allowed, turn) >> lane_index() & 1;
+      if (token(turn) >= sampler.vocabulary) continue;
+      if (counted) scores[turn] = penalized(scores[turn], history(token(turn)), slot);
+      if (adjusted) scores[turn] += biases[token(turn) % BLOCK_TOKENS];
+      if (!is_allowed) scores[turn] = -INFINITY;
+      if (keeps_scores) sampler.scores[row + token(turn)] = scores[turn];
+    }
+  UNROLL for (u32 turn = 0; turn < TURNS; turn++) largest_logit = fmaxf(largest_logit, logits[turn]), largest_score = fmaxf(largest_score, scores[turn]);
+  largest_logit = warp_max(largest_logit), largest_score = warp_max(largest_score);
 
-  const float coldness = temperature > 0.f ? 1.f / temperature : 1.f;
-  float logit_mass = damage, score_mass = 0.f;
-  u64 drawn = 0;
+  const float coldness = temperature > 0.f ? __frcp_rn(temperature) : 1.f, base = largest_score == -INFINITY ? 0.f : largest_score;
+  float logit_mass = damage, score_mass = 0.f, own_best = -INFINITY;
+  u32 own_token = token(0);
   UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-    const float tempered = scores[turn] == -INFINITY ? -INFINITY : (scores[turn] - largest_score) * coldness;
-    logit_mass += __expf(logits[turn] - largest_logit);
-    score_mass += __expf(tempered);
-    drawn = max(drawn, rank(tempered + noises[turn], token(turn)));
+    const float tempered = (scores[turn] - base) * coldness;
+    logit_mass += fast_exp2((logits[turn] - largest_logit) * LOG2_E);
+    score_mass += fast_exp2(tempered * LOG2_E);
+    if (tempered + noises[turn] > own_best) own_best = tempered + noises[turn], own_token = token(turn);
   }
   logit_mass = warp_reduce(logit_mass, Sum{});
-  score_mass = warp_reduce(score_mass, Sum{});
-  drawn = warp_reduce(drawn, Max{});
-  if (lane_index() == 0)
-    sampler.cells[blockIdx.y * sampler.cell_count() + cell] = {largest_logit, logit_mass, largest_score, score_mass, ranked_number(drawn), ranked_token(drawn)};
+  if (keeps_scores) score_mass = warp_reduce(score_mass, Sum{});
+  const float best = warp_max(own_best);
+  const u32 drawn = __reduce_min_sync(ALL_LANES, own_best == best ? own_token : NONE);
+  if (lane_index() == 0) sampler.cells[blockIdx.y * sampler.cell_count() + cell] = {largest_logit, logit_mass, largest_score, score_mass, best, drawn};
 }

@@ -31,46 +31,45 @@ struct Distribution {
     if (!has_cut_offs(slot))
       return ranked_token(over_cells(u64(0), Max{}, [&](const Cell& cell) { return rank(tempered(cell.largest_score) + cell.drawn_score, cell.drawn); }));
 
+    const float mass = slot.top_k > 0 ? 0.f : over_cells(0.f, Sum{}, [&](const Cell& cell) { return cell.score_mass * __expf(tempered(cell.largest_score)); });
+    const float min_p_floor = peak + slot.temperature * logf(slot.min_p);
+    // All the tokens below this together hold less than the share that top-p cuts.
+    const float top_p_floor = peak + slot.temperature * logf(0.5f * (1.f - slot.top_p) * mass / scores.vocabulary);
+    const Candidates candidates(scores, slot.top_k > 0 ? scores.floor_of_largest(slot.top_k) : fmaxf(top_p_floor, min_p_floor));
+
     const Noise noise(slot.seed, position);
     u64 best = 0;
-    scores.for_each_from(cut_off(peak, tempered), [&](u32 token, float score) { best = max(best, rank(tempered(score) + noise(token), token)); });
+    candidates.for_each_from(fmaxf(min_p_floor, cut_off(candidates, mass, tempered)), [&](u32 token, float score) {
+      best = max(best, rank(tempered(score) + noise(token), token));
+    });
     return ranked_token(block_reduce(best, Max{}));
   }
 
-  // The lowest score that top-k, top-p and min-p all keep.
-  template <class Tempered> INLINE float cut_off(float peak, Tempered tempered) const {
+  // The lowest score that top-k and top-p keep. Without top-k, `mass` is that of all tokens.
+  template <class Tempered> INLINE float cut_off(const Candidates& candidates, float mass, Tempered tempered) const {
     float floor = -INFINITY;
+    if (slot.top_k > 0) floor = threshold(slot.top_k, [&](auto use) { candidates.for_each_from(floor, [&](u32, float score) { use(score, 1); }); });
+    if (slot.top_p == 1.f) return floor;
     if (slot.top_k > 0) {
-      floor = scores.floor_of_largest(slot.top_k);
-      floor = threshold(slot.top_k, [&](auto use) { scores.for_each_from(floor, [&](u32, float score) { use(score, 1); }); });
+      u64 sum = 0;
+      candidates.for_each_from(floor, [&](u32, float score) { sum += __float2ull_rn(__expf(tempered(score)) * 0x1p40f); });
+      mass = block_reduce(sum, Sum{}) * 0x1p-40f;
     }
-    if (slot.top_p < 1.f) {
-      float mass = 0.f;
-      if (slot.top_k > 0) {
-        scores.for_each_from(floor, [&](u32, float score) { mass += __expf(tempered(score)); });
-        mass = block_reduce(mass, Sum{});
-      } else {
-        mass = over_cells(0.f, Sum{}, [&](const Cell& cell) { return cell.score_mass * __expf(tempered(cell.largest_score)); });
-      }
-      // All the tokens below this together hold less than the share that is cut.
-      floor = fmaxf(floor, peak + slot.temperature * logf(0.5f * (1.f - slot.top_p) * mass / scores.vocabulary));
-      const float unit = 0x1p31f / mass;
-      floor = fmaxf(floor, threshold(max(1u, __float2uint_ru(slot.top_p * 0x1p31f)), [&](auto use) {
-        scores.for_each_from(floor, [&](u32, float score) { use(score, __float2uint_rn(__expf(tempered(score)) * unit)); });
-      }));
-    }
-    return fmaxf(floor, peak + slot.temperature * logf(slot.min_p));
+    const float unit = __fdividef(0x1p31f, mass);
+    return fmaxf(floor, threshold(max(1u, __float2uint_ru(slot.top_p * 0x1p31f)), [&](auto use) {
+      candidates.for_each_from(floor, [&](u32, float score) { use(score, __float2uint_rn(__expf(tempered(score)) * unit)); });
+    }));
   }
 
   INLINE void report(TokenLog& log, u32 token, float log_total) const {
     const u32 count = min(slot.alternatives, logits.vocabulary);
     if (threadIdx.x == 0) log.chosen = {token, logits.numbers[token] - log_total}, log.alternative_count = count;
     if (count == 0) return;
-    const float floor = logits.floor_of_largest(count);
+    const Candidates candidates(logits, logits.floor_of_largest(count));
     u64 previous = ~0ull;
     NO_UNROLL for (u32 i = 0; i < count; i++) {
       u64 best = 0;
-      logits.for_each_from(floor, [&](u32 token, float logit) {
+      candidates.for_each_from(-INFINITY, [&](u32 token, float logit) {
         if (rank(logit, token) < previous) best = max(best, rank(logit, token));
       });
       previous = block_reduce(best, Max{});

@@ -76,3 +76,31 @@ struct IndexedRow {
     });
   }
 };
+
+// The numbers of a row that reach a floor. Usually they are few, and each thread then keeps one.
+struct Candidates {
+  const IndexedRow& row;
+  const float floor;
+  u32 count;
+  u64 own;
+
+  // Called by the whole block.
+  INLINE Candidates(const IndexedRow& row, float floor) : row(row), floor(floor) {
+    __shared__ u32 found;
+    __shared__ u64 list[THREADS];
+    if (threadIdx.x == 0) found = 0;
+    __syncthreads();
+    row.for_each_from(floor, [&](u32 token, float number) {
+      if (const u32 index = atomicAdd(&found, 1); index < THREADS) list[index] = rank(number, token);
+    });
+    __syncthreads();
+    count = found, own = threadIdx.x < count ? list[threadIdx.x] : 0;
+  }
+
+  // Calls `use(token, number)` for this thread's share of those that reach `least`. Which thread
+  // gets which varies from run to run.
+  template <class Use> INLINE void for_each_from(float least, Use use) const {
+    if (count > THREADS) row.for_each_from(fmaxf(floor, least), use);
+    else if (threadIdx.x < count && ranked_number(own) >= least) use(ranked_token(own), ranked_number(own));
+  }
+};

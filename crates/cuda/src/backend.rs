@@ -32,8 +32,8 @@ pub(crate) struct CudaBackend {
     program: Program,
     capacity: Capacity,
     plan: Plan,
-    /// By the number of tokens, whether they are disjoint, and the number of outputs.
-    graphs: HashMap<(usize, bool, usize), Graph>,
+    /// By the pass of generated tokens and the number of outputs.
+    graphs: HashMap<(Pass, usize), Graph>,
     free: Vec<Mailbox>,
     unsampled: Option<(Mailbox, Staged)>,
     queued: VecDeque<(Mailbox, Staged)>,
@@ -90,11 +90,7 @@ impl CudaBackend {
         if staged.prompt.tokens > 0 {
             return self.loaded.queue(&self.stream, &launches());
         }
-        let graph = match self.graphs.entry((
-            staged.generated.tokens,
-            staged.generated.is_disjoint,
-            Pass::padded(staged.outputs),
-        )) {
+        let graph = match self.graphs.entry((staged.generated, Pass::padded(staged.outputs))) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 new.insert(self.stream.capture(|stream| self.loaded.queue(stream, &launches()))?)

@@ -15,7 +15,7 @@ macro_rules! embed {
 
 const SOURCES: &[(&str, &str)] = embed! {
     "activation.cuh" "attention.cuh" "attention_append.cu" "attention_decode.cu"
-    "attention_prompt.cu" "begin_step.cu" "codec.cuh" "codes.cuh" "common.cuh" "copy.cuh"
+    "attention_merge.cu" "splits.cuh" "attention_prompt.cu" "begin_step.cu" "codec.cuh" "codes.cuh" "common.cuh" "copy.cuh"
     "delta.cuh" "delta_chunks.cu" "delta_finish.cu" "delta_prepare.cu" "delta_step.cu"
     "embed.cu" "experts_down.cu" "experts_route.cu" "experts_sort.cu" "experts_sum.cu"
     "experts_up.cu" "gate.cu" "half.cuh" "heads.cuh" "mix.cu" "narrow.cuh" "norm.cuh"
@@ -34,12 +34,7 @@ pub(crate) struct Kernel {
 impl Kernel {
     pub fn new(name: &'static str) -> Self {
         Self { name, definitions: String::new() }
-            .with("X_TRIGGER", crate::ops::geometry::knob("TRIGGER", 0))
-            .with("X_PACE", crate::ops::geometry::knob("PACE", 1))
-            .with("X_ETRIGGER", crate::ops::geometry::knob("ETRIGGER", 0))
-            .with("X_DPACE", crate::ops::geometry::knob("DPACE", 1))
-            .with("X_GENTLE", crate::ops::geometry::knob("GENTLE", 32))
-            .with("X_ATRIGGER", crate::ops::geometry::knob("ATRIGGER", 0))
+            .with("X_BAND", crate::ops::geometry::knob("BAND", 16))
             .with("PAGE_TOKENS", PAGE_TOKENS)
             .defining("OPERAND_SCALE", format_args!("{OPERAND_SCALE:?}f"))
             .with("MAX_END_TOKENS", Sequence::MAX_END_TOKENS)

@@ -5,7 +5,7 @@ use volano_program::Kind;
 /// The sizes of the blocks in which operands hold tokens. Each has its own projection kernel.
 pub(crate) const TOKEN_BLOCKS: [usize; 5] = [8, 16, 32, 64, 128];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Pass {
     pub kind: Kind,
     pub tokens: usize,
@@ -18,12 +18,19 @@ pub(crate) struct Pass {
     pub rows: usize,
     /// Whether each token is of a different sequence.
     pub is_disjoint: bool,
+    /// No context is longer than this. It is rounded up, so that few graphs serve all lengths.
+    pub reach: usize,
 }
 
 impl Pass {
     /// Larger passes of generated tokens are padded, so that few graphs serve all sizes.
     pub fn padded(tokens: usize) -> usize {
         if tokens <= 8 { tokens } else { tokens.next_multiple_of(8) }
+    }
+
+    /// Rounds a context's length up to one of four in each octave.
+    pub fn rounded_reach(positions: usize) -> usize {
+        positions.next_multiple_of((positions.next_power_of_two() / 8).max(128))
     }
 
     pub fn new(kind: Kind, tokens: usize) -> Self {
@@ -36,6 +43,7 @@ impl Pass {
             rows_at: 0,
             rows: 0,
             is_disjoint: true,
+            reach: 0,
         }
     }
 }

@@ -40,7 +40,14 @@ impl Staged {
             |kind| step.rows.iter().map(|row| &row.input).filter(move |input| input.kind() == kind);
         let tokens = |kind| inputs(kind).map(Input::positions).sum::<usize>();
         let is_disjoint = inputs(Kind::Generated).all(|input| input.positions() == 1);
-        let generated = Pass { is_disjoint, ..Pass::new(Kind::Generated, tokens(Kind::Generated)) };
+        let rooms = step
+            .rows
+            .iter()
+            .filter(|row| row.input.kind() == Kind::Generated)
+            .map(|row| row.room());
+        let reach = Pass::rounded_reach(rooms.max().unwrap_or(0));
+        let generated =
+            Pass { is_disjoint, reach, ..Pass::new(Kind::Generated, tokens(Kind::Generated)) };
         let place_count = generated.tokens + tokens(Kind::Prompt);
         let output_count = step.rows.iter().map(|row| row.input.outputs()).sum();
         let rows_at = place_count * size_of::<Place>();

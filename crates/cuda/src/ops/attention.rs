@@ -16,8 +16,13 @@ const WIDEST_PART: usize = 256;
 const WIDEST_HEAD: usize = 2 * WIDEST_PART;
 /// Queries that a warp multiplies at once.
 const WARP_QUERIES: usize = 16;
-/// A context is split between blocks once it is longer than this.
-const SPLIT_POSITIONS: usize = 512;
+/// A split gives each warp this many tiles, until there are splits enough to fill the chip.
+const SPLIT_ROUNDS: usize = 2;
+/// Merging costs about three rounds, so a context of up to this many is not split.
+const UNSPLIT_ROUNDS: usize = 5;
+/// The splits that a thread merges at once, and the most warps in a block that merges them.
+const MERGE_RUN: usize = 8;
+const MERGE_WARPS: usize = 2;
 
 pub(super) struct Layer {
     tables: Tables,
@@ -49,7 +54,14 @@ struct Decode {
     shared_bytes: usize,
     head_groups: usize,
     processors: usize,
-    workspaces: [Argument; 2],
+    results: Address,
+    merge: KernelId,
+    heads: usize,
+    panels: usize,
+    /// The positions of a tile.
+    keys: usize,
+    window_tiles: usize,
+    max_splits: usize,
 }
 
 /// The halves of a padded head, in bytes.
@@ -132,7 +144,7 @@ impl Prompt {
     fn new(op: &Attention, sink: Sink, lowering: &mut Lowering<'_>) -> Self {
         // Wider heads leave fewer registers for scores.
         let (keys, most_warps) = match op.head_width {
-            ..=128 => (64, super::geometry::knob("AWARPS", 16)),
+            ..=128 => (64, 16),
             129..=256 => (32, 8),
             _ => (16, 8),
         };
@@ -166,24 +178,31 @@ impl Decode {
             .min(if op.head_width <= 128 { 8 } else { 4 });
         let head_groups = op.kv_heads * sharing.div_ceil(WARP_QUERIES) * parts(op);
         let max_splits = (chip.processors / head_groups).max(1);
-        let kernel =
-            shaped(sink.kernel("attention_decode"), op).with("WARPS", warps).with("KEYS", keys);
-        let kernel = kernel
-            .with("SPLIT_TILES", super::geometry::knob("SPLIT", SPLIT_POSITIONS) / keys)
-            .with("MAX_SPLITS", max_splits);
-        let jobs = lowering.generated_tokens * head_groups;
-        let partial_bytes = block_heads * (head_bytes(op) / 2 / parts(op) + 2) * size_of::<f32>();
+        let (split_tiles, unsplit_tiles) = (SPLIT_ROUNDS * warps, UNSPLIT_ROUNDS * warps);
+        let splitting = |name| {
+            let kernel = shaped(sink.kernel(name), op).with("KEYS", keys);
+            kernel
+                .with("SPLIT_TILES", split_tiles)
+                .with("UNSPLIT_TILES", unsplit_tiles)
+                .with("MAX_SPLITS", max_splits)
+        };
+        let result_bytes = (2 * parts(op) + op.head_width) * size_of::<f32>();
+        let results = lowering.generated_tokens * op.heads * max_splits * result_bytes;
         let resources = &mut *lowering.resources;
         Self {
-            kernel: resources.kernel(kernel),
+            kernel: resources.kernel(splitting("attention_decode").with("WARPS", warps)),
             warps,
             shared_bytes: warps * tile_bytes + staged_bytes,
             head_groups,
             processors: chip.processors,
-            workspaces: arguments![
-                resources.workspace(Workspace::Partials, jobs * max_splits * partial_bytes),
-                resources.workspace(Workspace::Arrivals, jobs * size_of::<u32>()),
-            ],
+            results: resources.workspace(Workspace::Partials, results),
+            merge: resources.kernel(splitting("attention_merge").with("RUN", MERGE_RUN)),
+            heads: op.heads,
+            panels: op.head_width.div_ceil(64),
+            keys,
+            // A window may begin and end inside a tile.
+            window_tiles: op.window.map_or(usize::MAX, |window| window.div_ceil(keys) + 1),
+            max_splits,
         }
     }
 }
@@ -201,29 +220,36 @@ impl Lowered for Layer {
             launches
                 .push(start(self.append, [pass.tokens, 1, 1], 8).with(arguments![self.queries]));
         }
-        launches.push(match pass.kind {
-            Kind::Prompt => {
-                let Prompt { kernel, warps, stages, shared_bytes, parts, sharing } = self.prompt;
-                let blocks = pass.tokens * sharing / (WARP_QUERIES * warps) + pass.rows;
-                let launch =
-                    start(kernel, [parts, blocks, 1], warps).shared(shared_bytes).with(sink);
-                launch.with(self.tables.prompt_rows(pass)).with(arguments![self.queries, stages])
-            }
-            Kind::Generated => {
-                let Decode { kernel, warps, shared_bytes, head_groups, processors, workspaces } =
-                    self.decode;
-                // Two blocks fit on a processor, but one leaves room for the next kernel.
-                let blocks = if pass.tokens * head_groups > processors {
-                    2 * processors
-                } else {
-                    processors
-                };
-                start(kernel, [blocks, 1, 1], warps)
-                    .shared(shared_bytes)
+        if pass.kind == Kind::Prompt {
+            let Prompt { kernel, warps, stages, shared_bytes, parts, sharing } = self.prompt;
+            let blocks = pass.tokens * sharing / (WARP_QUERIES * warps) + pass.rows;
+            let launch = start(kernel, [parts, blocks, 1], warps).shared(shared_bytes).with(sink);
+            return launches.push(
+                launch.with(self.tables.prompt_rows(pass)).with(arguments![self.queries, stages]),
+            );
+        }
+        let Decode { kernel, warps, shared_bytes, head_groups, processors, results, .. } =
+            self.decode;
+        // Two blocks fit on a processor, but one leaves room for the next kernel.
+        let blocks =
+            if pass.tokens * head_groups > processors { 2 * processors } else { processors };
+        launches.push(
+            start(kernel, [blocks, 1, 1], warps)
+                .shared(shared_bytes)
+                .with(sink)
+                .with(arguments![results, appends_itself]),
+        );
+        let Decode { merge, heads, panels, keys, window_tiles, max_splits, .. } = self.decode;
+        let tiles = pass.reach.div_ceil(keys).min(window_tiles);
+        if tiles > UNSPLIT_ROUNDS * warps {
+            let runs = tiles.div_ceil(SPLIT_ROUNDS * warps).min(max_splits).div_ceil(MERGE_RUN);
+            let launch = start(merge, [panels, heads, pass.tokens], runs.min(MERGE_WARPS));
+            launches.push(
+                launch
+                    .shared(runs * 32 * size_of::<[f32; 4]>())
                     .with(sink)
-                    .with(workspaces)
-                    .with(arguments![appends_itself])
-            }
-        });
+                    .with(arguments![results]),
+            );
+        }
     }
 }

@@ -106,13 +106,7 @@ impl Layer {
             sink,
             sizes,
             processors: lowering.chip.processors,
-            stages: (lowering.chip.whole_budget() / sizes.chunk_panels()).min(
-                if lowering.chip.overlaps_kernels() {
-                    super::geometry::knob("DSTAGES", 4)
-                } else {
-                    2
-                },
-            ),
+            stages: (lowering.chip.whole_budget() / sizes.chunk_panels()).min(4),
             layer: arguments![
                 input.address,
                 states,

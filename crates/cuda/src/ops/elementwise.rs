@@ -6,7 +6,7 @@ use super::{Lowered, Lowering, product::Finish};
 use crate::compiler::Kernel;
 use crate::launch::{Launch, arguments};
 use crate::pass::Pass;
-use crate::tiles::Tiles;
+use crate::tiles::{Codec, Tiles};
 use crate::values::{Sink, Stored};
 
 /// Enough for a thread to take `each` of `width` elements, as far as a block allows.
@@ -15,12 +15,13 @@ fn warps(width: usize, each: usize) -> usize {
 }
 
 pub(super) fn embed(op: &Embed, lowering: &mut Lowering<'_>) -> impl Lowered + use<> {
-    let (sink, tables, tiles) = (
-        lowering.value(op.output).sink(),
-        lowering.tables,
-        Tiles::stacked(vec![op.table.clone()], 1),
+    let (sink, tables, tiles) =
+        (lowering.value(op.output).sink(), lowering.tables, Tiles::table(&op.table));
+    let kernel = lowering.resources.kernel(
+        sink.kernel("embed")
+            .defining("CODEC", tiles.codec)
+            .with("IS_F32", matches!(tiles.codec, Codec::Singles).into()),
     );
-    let kernel = lowering.resources.kernel(sink.kernel("embed").defining("CODEC", tiles.codec));
     let (table, stand_ins) =
         (lowering.resources.tiles(&tiles), (lowering.index == 0).then_some(tables.stand_ins));
     let constants = arguments![

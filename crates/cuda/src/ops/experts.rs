@@ -5,8 +5,8 @@
 
 use volano_program::{Activation, Experts, FeedForward};
 
-use super::geometry::{MAX_WARPS, Narrow, Spread, knob, normalizer_warps};
-use super::product::{Finish, Product, Recipe, Segments};
+use super::geometry::{MAX_WARPS, Narrow, Spread, normalizer_warps};
+use super::product::{Finish, Product, Recipe, Segments, Sorting};
 use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
@@ -17,7 +17,7 @@ use crate::values::{Form, Sink, Stored};
 /// A warp keeps all scores in registers, and gives each rank a lane.
 const MAX_EXPERTS: usize = 1024;
 const MAX_RANKS: usize = 32;
-/// Up to this many tokens, few share an expert, and sorting would cost more than it saves.
+/// Up to this many tokens, sorting costs more than it saves, unless many of them share experts.
 const FEW_TOKENS: usize = 8;
 /// As `kernels/sorting.cuh` has them.
 const CHOICE_BYTES: usize = 16;
@@ -89,7 +89,7 @@ impl Shape {
     fn sorted(self, pass: &Pass) -> Pass {
         let pairs = pass.tokens * self.chosen;
         let typical = pairs.div_ceil(self.experts);
-        let block = token_block(typical.max((2 * typical).min(32)).min(knob("EBLOCK", 128)));
+        let block = token_block(typical.max((2 * typical).min(32)));
         Pass { tokens: (pairs / block + self.experts).min(pairs) * block, block, ..*pass }
     }
 }
@@ -201,8 +201,9 @@ impl Products {
     }
 
     fn launch(&self, blocks: Option<Address>, pass: &Pass, launches: &mut Vec<Launch>) {
-        self.up.launch(self.input.address, blocks, pass, launches);
-        self.down.launch(self.inner.address, blocks, pass, launches);
+        let sorting = |is_awaited| blocks.map(|blocks| Sorting { blocks, is_awaited });
+        self.up.launch(self.input.address, sorting(false), pass, launches);
+        self.down.launch(self.inner.address, sorting(true), pass, launches);
     }
 }
 
@@ -305,9 +306,9 @@ impl Direct {
 
 impl Lowered for Mixture {
     fn launch(&self, pass: &Pass, launches: &mut Vec<Launch>) {
-        let Some(Direct { inner, up, down }) =
-            self.direct.as_ref().filter(|_| pass.tokens <= knob("FEW", FEW_TOKENS))
-        else {
+        let Some(Direct { inner, up, down }) = self.direct.as_ref().filter(|_| {
+            pass.tokens <= FEW_TOKENS.min((self.shape.experts / (2 * self.shape.chosen)).max(2))
+        }) else {
             return self.launch_sorted(pass, launches);
         };
         let start = |kernel: &DirectKernel, sink: Sink| {

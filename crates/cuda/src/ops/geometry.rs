@@ -7,6 +7,8 @@ use crate::{
 
 /// The most warps in a block.
 pub(super) const MAX_WARPS: usize = 16;
+/// Enough warps to keep a processor's four schedulers busy.
+const BUSY_WARPS: usize = 12;
 /// The most stages in a ring, as `kernels/copy.cuh` has it.
 const MAX_STAGES: usize = 8;
 
@@ -55,8 +57,7 @@ impl Geometry {
         let tiles: Vec<usize> = segments.iter().map(Tiles::count).collect();
         let (spans, grain) =
             (most(segments, Tiles::spans), most(segments, |tiles| tiles.codec.stage_spans()));
-        // Enough warps to keep a processor's four schedulers busy.
-        let slices = knob("WARPS", 12) / tiles.iter().sum::<usize>().div_ceil(chip.processors);
+        let slices = BUSY_WARPS / tiles.iter().sum::<usize>().div_ceil(chip.processors);
         let slices = 1 << slices.clamp(1, spans.div_ceil(grain)).ilog2();
         Self {
             chip,
@@ -75,19 +76,17 @@ impl Geometry {
     /// Takes the number of warps in a block with which the last block ends soonest.
     pub fn wide(&self, pass: &Pass, slices: usize, is_sorted: bool) -> Spread {
         let piece_bytes = piece_spans(pass.block) * pass.block * 2 * SPAN_COLUMNS;
-        let roomy = pass.block > if is_sorted { knob("EHALF", 128) } else { knob("HALF", 32) };
-        let budget = if roomy { self.chip.whole_budget() } else { self.chip.neighbourly_budget() };
-        let most_warps = if !roomy && pass.block > 32 {
-            8
-        } else if is_sorted {
-            knob("EWIDE", MAX_WARPS)
-        } else {
-            knob("WIDE", MAX_WARPS)
-        };
+        // Blocks that are short, or have little to multiply, share a processor with the next.
+        let shares = is_sorted || pass.block <= 32;
+        let budget = if shares { self.chip.neighbourly_budget() } else { self.chip.whole_budget() };
+        let most_warps = if shares && pass.block > 32 { MAX_WARPS / 2 } else { MAX_WARPS };
         let spread = |warps: usize| {
             let lap_bytes = warps * self.stage_bytes;
-            let input_stages = (budget.saturating_sub(2 * lap_bytes) / piece_bytes)
-                .clamp(3, if roomy { 6 } else { 3 });
+            let input_stages = if shares {
+                3
+            } else {
+                (budget.saturating_sub(2 * lap_bytes) / piece_bytes).clamp(3, 6)
+            };
             let weight_stages = ((budget - input_stages * piece_bytes) / lap_bytes).min(MAX_STAGES);
             let groups: usize = self.tiles.iter().map(|tiles| tiles.div_ceil(warps)).sum();
             Spread {
@@ -122,6 +121,7 @@ pub(super) struct Narrow {
     blocks: usize,
     warps: usize,
     stage_bytes: usize,
+    most_stages: usize,
     budget: usize,
 }
 
@@ -140,6 +140,8 @@ impl Narrow {
             blocks,
             warps: tiles.div_ceil(blocks) * tile_warps,
             stage_bytes,
+            // Two blocks of one kernel run at once if it has more, and deep rings in both thrash the memory.
+            most_stages: if blocks > chip.processors { 2 } else { MAX_STAGES },
             budget,
         }
     }
@@ -157,7 +159,7 @@ impl Narrow {
         let (input_bytes, lap_bytes) =
             (tokens * (2 * self.spans * SPAN_COLUMNS + 16), self.warps * self.stage_bytes);
         let weight_stages =
-            (self.budget.checked_sub(input_bytes)? / lap_bytes).min(knob("STAGES", MAX_STAGES));
+            (self.budget.checked_sub(input_bytes)? / lap_bytes).min(self.most_stages);
         let shared_bytes = weight_stages * lap_bytes + input_bytes;
         (weight_stages >= 2).then(|| Spread {
             blocks: self.blocks,

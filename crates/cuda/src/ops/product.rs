@@ -74,6 +74,14 @@ pub(super) struct Recipe<'a> {
     pub block: usize,
 }
 
+/// Says which expert each block of tokens is for.
+#[derive(Clone, Copy)]
+pub(super) struct Sorting {
+    pub blocks: Address,
+    /// Whether an earlier product has waited for it, so that this one can fetch its weights early.
+    pub is_awaited: bool,
+}
+
 pub(super) struct Product {
     pub segments: Segments,
     pub geometry: Geometry,
@@ -140,11 +148,10 @@ impl Product {
         Self { segments, geometry, sink: recipe.sink, separate_gate, kernels, meeting }
     }
 
-    /// `sorted` says which expert each block of tokens is for.
     pub fn launch(
         &self,
         operand: Address,
-        sorted: Option<Address>,
+        sorted: Option<Sorting>,
         pass: &Pass,
         launches: &mut Vec<Launch>,
     ) {
@@ -154,8 +161,9 @@ impl Product {
         let kernel = self.kernels[TOKEN_BLOCKS.partition_point(|&size| size < pass.block)];
         let launch = self
             .with_weights(spread.launch(kernel, 1), pass)
-            .with(arguments![operand, sorted])
-            .with(self.meeting);
+            .with(arguments![operand, sorted.map(|sorted| sorted.blocks)])
+            .with(self.meeting)
+            .with(arguments![sorted.is_some_and(|sorted| sorted.is_awaited)]);
         launches.push(launch.with(arguments![
             spread.groups,
             slices,

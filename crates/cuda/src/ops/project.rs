@@ -2,7 +2,7 @@
 
 use volano_program::{Kind, Project, Weights};
 
-use super::geometry::{Narrow, knob, normalizer_warps};
+use super::geometry::{Narrow, normalizer_warps};
 use super::product::{Finish, Product, Recipe};
 use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
@@ -81,8 +81,7 @@ impl Lowered for Projection {
             .spread(pass.tokens)
             .filter(|_| pass.kind == Kind::Generated && pass.block == TOKEN_BLOCKS[0]);
         // Every block of the narrow kernel can convert a token or two itself, which saves a launch.
-        let converts =
-            narrow.is_some() && self.normalize.is_some() && pass.tokens <= knob("CONVERTS", 2);
+        let converts = narrow.is_some() && self.normalize.is_some() && pass.tokens <= 2;
         let operand = self.operand.address;
         if let Some(kernel) = self.normalize.filter(|_| !converts) {
             let normalize =

@@ -12,6 +12,8 @@ pub(crate) enum Codec {
     /// For each step of each span, each lane's fragment as it is multiplied.
     Halves(FloatType),
     Grouped(Layout),
+    /// Padded rows of f32, one after another: a table that is only looked up, and so loses nothing.
+    Singles,
 }
 
 impl Codec {
@@ -25,7 +27,7 @@ impl Codec {
     /// The spans that are fetched at once.
     pub fn stage_spans(self) -> usize {
         match self {
-            Self::Halves(_) => 1,
+            Self::Halves(_) | Self::Singles => 1,
             Self::Grouped(layout) => layout.stage_spans(),
         }
     }
@@ -38,6 +40,7 @@ impl Codec {
     pub fn bytes_of(self, spans: usize) -> usize {
         match self {
             Self::Halves(_) => spans * TILE_ROWS * SPAN_COLUMNS * size_of::<f16>(),
+            Self::Singles => spans * TILE_ROWS * SPAN_COLUMNS * size_of::<f32>(),
             Self::Grouped(layout) => layout.bytes_of(spans),
         }
     }
@@ -58,6 +61,11 @@ impl Codec {
                     floats.pack(float, &rows.codes[row * length..][..length], seat, tile)
                 }
                 Self::Grouped(layout) => layout.pack(rows, count, seat, tile),
+                Self::Singles => {
+                    let start = (half * TILE_ROWS / 2 + row) * tile.len() / TILE_ROWS;
+                    tile[start..][..length].copy_from_slice(&rows.codes[row * length..][..length]);
+                    1.0
+                }
             };
         }
     }
@@ -67,7 +75,7 @@ impl Codec {
 impl fmt::Display for Codec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Halves(_) => f.write_str("Halves"),
+            Self::Halves(_) | Self::Singles => f.write_str("Halves"),
             Self::Grouped(layout) => layout.fmt(f),
         }
     }

@@ -11,7 +11,7 @@ mod grouped;
 use std::ops::Range;
 
 use half::f16;
-use volano_program::{EncodedRows, Matrix, WeightError};
+use volano_program::{EncodedRows, Encoding, FloatType, Matrix, WeightError};
 
 pub(crate) use codec::Codec;
 
@@ -51,13 +51,24 @@ impl Tiles {
         }
     }
 
+    /// A matrix whose rows are looked up. Unless it is f32, a product can share it.
+    pub fn table(matrix: &Matrix) -> Self {
+        let tiles = Self::stacked(vec![matrix.clone()], 1);
+        if matrix.encoding == Encoding::Float(FloatType::F32) {
+            Self { codec: Codec::Singles, ..tiles }
+        } else {
+            tiles
+        }
+    }
+
     /// The first of two matrices in the upper half of each tile, and the second in the lower.
     pub fn interleaved(matrices: Vec<Matrix>, experts: usize, outputs: usize) -> Self {
         Self { is_interleaved: true, outputs, ..Self::stacked(matrices, experts) }
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
-        let shape = |tiles: &Self| (tiles.outputs, tiles.experts, tiles.is_interleaved);
+        let shape =
+            |tiles: &Self| (tiles.tile_bytes(), tiles.outputs, tiles.experts, tiles.is_interleaved);
         shape(self) == shape(other)
             && self
                 .matrices

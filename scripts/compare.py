@@ -1,0 +1,167 @@
+#!/usr/bin/env python3
+"""Time Volano and llama.cpp in turn on the same files, and print a table of their speeds.
+
+    compare.py --device cpu|cuda --peer llama.cpp/build/bin MODEL.gguf...
+
+Each cell is llama.cpp's tokens a second, Volano's, and their ratio. llama.cpp gets the best of
+several settings, and its times leave out sampling, which Volano's include. Each engine keeps its
+best round, since other work on the machine only ever slows a run.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What is timed: the generated tokens if there are any, and otherwise the prompt."""
+
+    title: str
+    prompt: int = 0
+    generate: int = 0
+    depth: int = 0
+    batch: int = 1
+
+
+WORKLOADS = {
+    "cpu": {
+        "prefill": Workload("Prefill 512", prompt=512),
+        "decode": Workload("Decode", generate=32),
+        "deep": Workload("Decode at 4K", generate=16, depth=4096),
+        "batch": Workload("8 sequences", prompt=64, generate=32, batch=8),
+    },
+    "cuda": {
+        "decode": Workload("Decode", generate=128),
+        "deep": Workload("Decode at 16K", generate=128, depth=16384),
+        "batch": Workload("64 sequences", prompt=512, generate=64, batch=64),
+        "prefill": Workload("Prefill 4096", prompt=4096),
+    },
+}
+
+
+def results(program: Path, *arguments: object) -> list[dict[str, Any]]:
+    """Runs a program, and returns the lines of JSON that it printed."""
+    command = [str(part) for part in (program, *arguments)]
+    # llama.cpp's graph optimiser is off unless this is set.
+    environment = {"GGML_CUDA_GRAPH_OPT": "1", **os.environ}
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    except OSError as error:
+        sys.exit(f"cannot run {program}: {error.strerror}")
+    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    if done.returncode != 0 or not lines:
+        sys.exit(f"{' '.join(command)} gave no result:\n{done.stderr[-2000:]}")
+    return lines
+
+
+@dataclass(frozen=True)
+class Engines:
+    """Each method gives the median tokens a second of one run's repeats."""
+
+    volano: Path
+    peer: Path | None
+    device: str
+    threads: int
+    repeats: int
+
+    def time_volano(self, model: Path, work: Workload) -> float:
+        [result] = results(
+            self.volano,
+            *("bench", model, "--json", "--device", self.device, "--threads", self.threads),
+            *("--prompt", work.prompt, "--generate", work.generate, "--depth", work.depth),
+            *("--batch", work.batch, "--repeats", self.repeats),
+        )
+        return float(result["decode_tok_s" if work.generate else "prefill_tok_s"])
+
+    def peer_settings(self, work: Workload) -> list[tuple[object, ...]]:
+        if self.device == "cpu":
+            return [("-ngl", 0, "-fa", flash_attention) for flash_attention in ("on", "off")]
+        micro_batches = 2048 if work.generate else "1024,2048,4096"
+        return [("-ngl", 999, "-fa", "on", "-b", 4096, "-ub", micro_batches)]
+
+    def time_peer(self, peer: Path, model: Path, work: Workload, *settings: object) -> float:
+        common = ("-m", model, "-t", self.threads, *settings)
+        if work.batch == 1:
+            runs = results(
+                peer / "llama-bench",
+                *(*common, "-o", "jsonl", "-r", self.repeats),
+                *("-p", work.prompt, "-n", work.generate, "-d", work.depth),
+            )
+            return float(max(statistics.median(run["samples_ts"]) for run in runs))
+        context = work.batch * (work.prompt + work.generate)
+        runs = results(
+            peer / "llama-batched-bench",
+            *(*common, "--output-format", "jsonl", "-c", max(context, 4096)),
+            *("-npp", work.prompt, "-ntg", work.generate),
+            *("-npl", ",".join([str(work.batch)] * self.repeats)),
+        )
+        return float(statistics.median(run["speed_tg"] for run in runs))
+
+    def compare(self, model: Path, work: Workload, rounds: int) -> dict[str, float]:
+        peer = ours = 0.0
+        for _ in range(rounds):
+            ours = max(ours, self.time_volano(model, work))
+            for settings in self.peer_settings(work):
+                if self.peer:
+                    peer = max(peer, self.time_peer(self.peer, model, work, *settings))
+        return {"llama.cpp": round(peer, 1), "volano": round(ours, 1)}
+
+
+def cell(speeds: dict[str, float]) -> str:
+    peer, ours = speeds["llama.cpp"], speeds["volano"]
+    return f"{peer}, {ours}, {ours / peer:.2f}x" if peer else f"{ours}"
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("models", type=Path, nargs="+", metavar="MODEL.gguf")
+    parser.add_argument("--device", choices=WORKLOADS, required=True)
+    parser.add_argument("--peer", type=Path, help="folder of llama-bench and llama-batched-bench")
+    parser.add_argument("--volano", type=Path, default=Path("target/release/volano"))
+    parser.add_argument("--threads", type=positive, default=2)
+    parser.add_argument("--repeats", type=positive, default=3, help="timings in each run")
+    parser.add_argument("--rounds", type=positive, default=1, help="runs of each engine")
+    parser.add_argument(
+        "--only", action="append", choices=WORKLOADS["cpu"], help="a column; may be repeated"
+    )
+    parser.add_argument("--save", type=Path, help="also write the figures here, as JSON")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    peer = options.peer and options.peer.absolute()
+    engines = Engines(
+        options.volano.absolute(), peer, options.device, options.threads, options.repeats
+    )
+    known = WORKLOADS[options.device]
+    workloads = [known[name] for name in options.only or known]
+
+    print("| Model | " + " | ".join(work.title for work in workloads) + " |")
+    print("|---" * (1 + len(workloads)) + "|", flush=True)
+    table = {}
+    for model in options.models:
+        row = {work.title: engines.compare(model, work, options.rounds) for work in workloads}
+        print(f"| {model.stem} | " + " | ".join(map(cell, row.values())) + " |", flush=True)
+        table[model.stem] = row
+        if options.save:
+            options.save.write_text(json.dumps(table, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
