@@ -20,11 +20,12 @@ constexpr u32 STRENGTHS_AT = GATES_AT + VALUE_HEADS * VALUE_WIDTH, STEPS_AT = ST
 struct State {
   // By four elements of the key, and then by element of the value.
   float4 matrix[PADDED_KEY / 4][PADDED_VALUE];
-  // The matrix has taken in the positions before `settled`. These are the last inputs of those,
-  // and then the drafts that came after, which the next row folds in as far as they were accepted.
+  // The matrix has taken in the positions before this.
+  u32 settled, unused[3];
+  // The last inputs of those, and then the drafts that came after, which the next row folds in as
+  // far as they were accepted.
   float inputs[HISTORY + MAX_DRAFTS][CHANNELS];
   float2 draft_gates[MAX_DRAFTS];
-  u32 settled;
 };
 static_assert(sizeof(State) <= STATE_BYTES);
 

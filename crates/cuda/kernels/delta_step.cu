@@ -1,5 +1,6 @@
-// DeltaNet for generated tokens, one position at a time. A block takes one head of one row, and
-// two threads hold each row of its matrix in registers.
+// DeltaNet for generated tokens, one position at a time. Blocks take the heads of the rows in
+// turn. Two threads hold each row of a head's matrix in registers, while the next head's is fetched.
+#include "copy.cuh"
 #include "delta.cuh"
 #include "sink.cuh"
 
@@ -16,15 +17,15 @@ struct Recurrence {
   static INLINE bool owns(u32 turn) { return turn * THREADS + threadIdx.x < CHANNELS; }
 
   INLINE void load(const Layer& layer, u32 head, const State& state, bool is_new) {
-    UNROLL for (u32 quad = 0; quad < QUADS; quad++) matrix[quad] = is_new ? float4{} : __ldcs(&state.matrix[2 * quad + part][element]);
+    UNROLL for (u32 quad = 0; quad < QUADS; quad++) matrix[quad] = is_new ? float4{} : state.matrix[2 * quad + part][element];
     UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
       filters[turn].start(layer, head, channel(turn));
-      UNROLL for (u32 i = 0; i < HISTORY; i++) filters[turn].history[i] = is_new ? 0.f : __ldcg(&state.inputs[i][channel(turn)]);
+      UNROLL for (u32 i = 0; i < HISTORY; i++) filters[turn].history[i] = is_new ? 0.f : state.inputs[i][channel(turn)];
     }
   }
 
   INLINE void store(State& state) const {
-    UNROLL for (u32 quad = 0; quad < QUADS; quad++) __stcs(&state.matrix[2 * quad + part][element], matrix[quad]);
+    UNROLL for (u32 quad = 0; quad < QUADS; quad++) state.matrix[2 * quad + part][element] = matrix[quad];
     UNROLL for (u32 turn = 0; turn < TURNS; turn++)
       UNROLL for (u32 i = 0; i < HISTORY; i++)
         if (owns(turn)) state.inputs[i][channel(turn)] = filters[turn].history[i];
@@ -66,20 +67,13 @@ struct Recurrence {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) delta_step(const Layer layer, const Sink sink, const Place* places) {
-  let_next_kernel_start();
-  const u32 first_token = blockIdx.x / VALUE_HEADS, head = blockIdx.x % VALUE_HEADS;
-  const Place place = places[min(first_token, sink.tokens - 1)];
-  if (first_token >= sink.tokens || place.idle() || place.leads == 0) return hold_place();
-
+// `accepted` of the drafts of the row before are folded in first.
+INLINE void run_row(Recurrence& recurrence, const Layer& layer, const Sink& sink, const Place& place, u32 first_token, u32 head, int accepted) {
   State& state = layer.state(place.slot, head);
-  Recurrence recurrence;
-  recurrence.load(layer, head, state, place.position == 0);
-  const int accepted = place.position == 0 ? 0 : min(max(place.position - int(__ldcg(&state.settled)), 0), int(MAX_DRAFTS)), certain = place.fed ? 1 : place.leads;
+  const int certain = place.fed ? 1 : place.leads;
   const bool writes = recurrence.part == 0 && recurrence.element < VALUE_WIDTH;
   const float weight = writes ? layer.norm[recurrence.element] : 0.f;
 
-  // Negative indices are the accepted drafts of the row before.
   NO_UNROLL for (int index = -accepted; index < int(place.leads); index++) {
     if (index == 0) await_input();
     const u32 token = first_token + index;
@@ -101,4 +95,40 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS <= 256 ? 2 : 1) de
       if (threadIdx.x == 0) state.draft_gates[index - certain] = gates;
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) delta_step(const Layer layer, const Sink sink, const Place* places) {
+  let_next_kernel_start();
+  __shared__ Barrier filled;
+  if (threadIdx.x == 0) filled.start(BULK_ARRIVALS);
+  publish_shared_writes();
+  __syncthreads();
+  const u32 jobs = sink.tokens * VALUE_HEADS;
+  // Only the first token of a row has work.
+  auto first_busy = [&](u32 job) {
+    while (job < jobs && (places[job / VALUE_HEADS].idle() || places[job / VALUE_HEADS].leads == 0)) job += gridDim.x;
+    return job;
+  };
+  auto fetch = [&](u32 job) {
+    constexpr u32 BYTES = sizeof(State::matrix) + 16 + HISTORY * CHANNELS * sizeof(float);
+    if (job < jobs && warp_index() == 0)
+      copy_in_bulk(arena, reinterpret_cast<u8*>(&layer.state(places[job / VALUE_HEADS].slot, job % VALUE_HEADS)), BYTES, filled, Retention::choose(false));
+  };
+
+  u32 job = first_busy(blockIdx.x);
+  fetch(job);
+  NO_UNROLL for (u32 parity = 0; job < jobs; parity ^= 1) {
+    const u32 token = job / VALUE_HEADS, head = job % VALUE_HEADS;
+    const Place& place = places[token];
+    const State& fetched = *reinterpret_cast<const State*>(arena);
+    job = first_busy(job + gridDim.x);
+    filled.wait(parity);
+    Recurrence recurrence;
+    recurrence.load(layer, head, fetched, place.position == 0);
+    const int accepted = place.position == 0 ? 0 : min(max(place.position - int(fetched.settled), 0), int(MAX_DRAFTS));
+    __syncthreads();
+    fetch(job);
+    run_row(recurrence, layer, sink, place, token, head, accepted);
+  }
+  hold_place();
 }

@@ -4,8 +4,9 @@
 // and its first weights arrive while the kernel before it is still running.
 #include "narrow.cuh"
 
-// The input is `operand`, or `floats` if that is null.
-extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
+// The input is `operand`, or `floats` if that is null. The bounds leave registers for the next
+// kernel's block, and for one warp more.
+extern "C" __global__ void __launch_bounds__(WARPS * 32 + 32, 2)
 project_narrow(const __grid_constant__ Projection projection, const FloatInput floats, const u8* operand, u32 stages) {
   let_next_kernel_start();
   const Share share(blockIdx.x);

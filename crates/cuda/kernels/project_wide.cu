@@ -35,16 +35,17 @@ struct Meeting {
 
 // Blocks that run at the same time take a band of this many blocks of tokens, which stay in the
 // cache while the weights go by.
-constexpr u32 BAND = X_BAND;
+constexpr u32 BAND = 2048 / TOKENS;
 
-// If `sorted` is set, each block of tokens is for one expert. If `sorted_earlier`, a kernel before
-// this one has already waited for it.
+// When a product needs the kernel before it to have ended. `ops/product.rs` describes them.
+enum Waits : u32 { FOR_SORTING, FOR_INPUT, FOR_INPUT_ON_BEHALF, FOR_NOTHING };
+
+// If `sorted` is set, each block of tokens is for one expert.
 extern "C" __global__ void __launch_bounds__(MAX_WARPS * 32, TOKENS <= 32 ? 2 : 1)
-project_wide(const __grid_constant__ Projection projection, const u8* operand, Sorted* sorted, const Meeting meeting, u32 sorted_earlier,
+project_wide(const __grid_constant__ Projection projection, const u8* operand, Sorted* sorted, const Meeting meeting, Waits waits,
              u32 groups, u32 slices, u32 spans, u32 grain, u32 weight_stages, u32 input_stages) {
-  const bool waits_first = sorted && !sorted_earlier;
-  if (waits_first) await_input();
-  let_next_kernel_start();
+  if (waits == FOR_SORTING) await_input();
+  if (waits != FOR_INPUT_ON_BEHALF) let_next_kernel_start();
   const u32 warps = blockDim.x / 32, token_blocks = divide_up(projection.sink.tokens, TOKENS);
   const u32 patch = blockIdx.x % (token_blocks * groups), own_slice = blockIdx.x / (token_blocks * groups);
   if (own_slice >= slices) return hold_place();
@@ -71,10 +72,11 @@ project_wide(const __grid_constant__ Projection projection, const u8* operand, S
   });
   const bool read_again = sorted ? TOKENS > 8 : token_blocks > 1;
   WeightStream<MAX_WARPS> weights(arena + input_stages * PIECE_SPANS * PANEL_BYTES, weight_stages, Retention::choose(read_again));
-  if (waits_first) input.prime();
-  weights.prime(job, !sorted && TOKENS <= 64);
-  await_input();
-  if (!waits_first) input.prime();
+  const bool has_input = waits == FOR_SORTING || waits == FOR_NOTHING;
+  if (has_input) input.prime();
+  weights.prime(job, !has_input && !sorted && TOKENS <= 64);
+  if (!has_input) await_input(), input.prime();
+  let_next_kernel_start();
 
   float sums[GROUPS][4] = {};
   u32 piece = 0;
@@ -89,6 +91,8 @@ project_wide(const __grid_constant__ Projection projection, const u8* operand, S
     if (span % PIECE_SPANS == PIECE_SPANS - 1) input.release();
   });
 
+  // This keeps the chain of dependencies whole.
+  if (blockIdx.x == 0) await_input();
   if (own_tile != job.tile || (slices > 1 && !meeting.gather(sums, patch * warps + warp_index(), own_slice, slices))) return;
   UNROLL for (u32 group = 0; group < GROUPS; group++) epilogue.write(sink, token_block * TOKENS + 8 * group, sums[group]);
 }

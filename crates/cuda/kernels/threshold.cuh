@@ -17,10 +17,11 @@ template <class T, class Combine> INLINE T block_reduce(T value, Combine combine
 // The largest number such that it and those above it weigh at least `wanted`, or minus infinity.
 // `for_each(use)` calls `use(number, weight)` for this thread's share. The search fixes a byte of
 // the number at a time, and weights are integers so that the order of additions does not matter.
-template <class ForEach> INLINE float threshold(u32 wanted, ForEach for_each) {
+// With fewer BYTES the answer may be a little lower.
+template <int BYTES = 4, class ForEach> INLINE float threshold(u32 wanted, ForEach for_each) {
   __shared__ u32 weights[256], found_digit, still_wanted;
   u32 prefix = 0;
-  NO_UNROLL for (int shift = 24; shift >= 0; shift -= 8) {
+  NO_UNROLL for (int shift = 24; shift >= 32 - 8 * BYTES; shift -= 8) {
     if (threadIdx.x < 256) weights[threadIdx.x] = 0;
     __syncthreads();
     if (threadIdx.x == 0) found_digit = NONE;
@@ -35,12 +36,14 @@ template <class ForEach> INLINE float threshold(u32 wanted, ForEach for_each) {
       UNROLL for (u32 i = 0; i < 8; i++) sum += own[i];
       u32 above = warp_prefix_sum(sum) - sum;
       UNROLL for (u32 i = 0; i < 8; above += own[i++])
-        if (above < wanted && wanted <= above + own[i]) found_digit = 255 - 8 * threadIdx.x - i, still_wanted = wanted - above;
+        if (above < wanted && wanted <= above + own[i]) found_digit = 255 - 8 * threadIdx.x - i, still_wanted = wanted < above + own[i] ? wanted - above : 0;
     }
     __syncthreads();
     if (found_digit == NONE) return -INFINITY;
     prefix |= found_digit << shift;
     wanted = still_wanted;
+    // Everything with this prefix is wanted, so the rest of the number is of no matter.
+    if (wanted == 0) break;
   }
   return from_key(prefix);
 }
@@ -71,7 +74,7 @@ struct IndexedRow {
 
   // At least `count` numbers reach this, if there are that many.
   INLINE float floor_of_largest(u32 count) const {
-    return threshold(count, [&](auto use) {
+    return threshold<2>(count, [&](auto use) {
       NO_UNROLL for (u32 cell = threadIdx.x; cell < cell_count(); cell += THREADS) use(cells[cell].*largest, 1);
     });
   }

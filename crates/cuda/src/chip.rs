@@ -34,6 +34,18 @@ impl Chip {
         self.shared_bytes - STATIC_SHARED_BYTES
     }
 
+    /// For a kernel whose blocks take `jobs` in turn. Two fit on a processor, but one leaves room
+    /// for the next kernel.
+    pub(crate) fn blocks_for(self, jobs: usize) -> usize {
+        if jobs > self.processors { 2 * self.processors } else { self.processors }
+    }
+
+    /// The least dynamic shared memory with which three blocks do not fit on a processor. A kernel
+    /// with one block for each asks for this much, or two blocks of the next would share one.
+    pub(crate) fn place_holding_bytes(self) -> usize {
+        if self.overlaps_kernels() { self.shared_bytes / 3 + 1024 } else { 0 }
+    }
+
     /// Dynamic shared memory for a block that leaves room for the next kernel's, on chips that
     /// have enough for two.
     pub(crate) fn neighbourly_budget(self) -> usize {

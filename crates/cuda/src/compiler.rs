@@ -34,7 +34,6 @@ pub(crate) struct Kernel {
 impl Kernel {
     pub fn new(name: &'static str) -> Self {
         Self { name, definitions: String::new() }
-            .with("X_BAND", crate::ops::geometry::knob("BAND", 16))
             .with("PAGE_TOKENS", PAGE_TOKENS)
             .defining("OPERAND_SCALE", format_args!("{OPERAND_SCALE:?}f"))
             .with("MAX_END_TOKENS", Sequence::MAX_END_TOKENS)

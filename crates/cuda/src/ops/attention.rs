@@ -9,20 +9,20 @@ use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
 use crate::resources::{Address, KernelId, Region, Workspace};
 use crate::values::{Sink, Stored};
-use crate::{pass::Pass, plan::Tables};
+use crate::{Chip, pass::Pass, plan::Tables};
 
 /// A warp keeps the sums of this many elements of a head in registers.
 const WIDEST_PART: usize = 256;
 const WIDEST_HEAD: usize = 2 * WIDEST_PART;
 /// Queries that a warp multiplies at once.
 const WARP_QUERIES: usize = 16;
-/// A split gives each warp this many tiles, until there are splits enough to fill the chip.
-const SPLIT_ROUNDS: usize = 2;
-/// Merging costs about three rounds, so a context of up to this many is not split.
-const UNSPLIT_ROUNDS: usize = 5;
+/// The tiles of a split, until there are splits enough to fill the chip.
+const SPLIT_TILES: usize = 16;
+/// Up to this many tiles, merging would cost about what splitting saves.
+const UNSPLIT_TILES: usize = 40;
 /// The splits that a thread merges at once, and the most warps in a block that merges them.
 const MERGE_RUN: usize = 8;
-const MERGE_WARPS: usize = 2;
+const MERGE_WARPS: usize = 9;
 
 pub(super) struct Layer {
     tables: Tables,
@@ -53,7 +53,7 @@ struct Decode {
     warps: usize,
     shared_bytes: usize,
     head_groups: usize,
-    processors: usize,
+    chip: Chip,
     results: Address,
     merge: KernelId,
     heads: usize,
@@ -178,12 +178,11 @@ impl Decode {
             .min(if op.head_width <= 128 { 8 } else { 4 });
         let head_groups = op.kv_heads * sharing.div_ceil(WARP_QUERIES) * parts(op);
         let max_splits = (chip.processors / head_groups).max(1);
-        let (split_tiles, unsplit_tiles) = (SPLIT_ROUNDS * warps, UNSPLIT_ROUNDS * warps);
         let splitting = |name| {
             let kernel = shaped(sink.kernel(name), op).with("KEYS", keys);
             kernel
-                .with("SPLIT_TILES", split_tiles)
-                .with("UNSPLIT_TILES", unsplit_tiles)
+                .with("SPLIT_TILES", SPLIT_TILES)
+                .with("UNSPLIT_TILES", UNSPLIT_TILES)
                 .with("MAX_SPLITS", max_splits)
         };
         let result_bytes = (2 * parts(op) + op.head_width) * size_of::<f32>();
@@ -192,9 +191,9 @@ impl Decode {
         Self {
             kernel: resources.kernel(splitting("attention_decode").with("WARPS", warps)),
             warps,
-            shared_bytes: warps * tile_bytes + staged_bytes,
+            shared_bytes: (warps * tile_bytes + staged_bytes).max(chip.place_holding_bytes()),
             head_groups,
-            processors: chip.processors,
+            chip,
             results: resources.workspace(Workspace::Partials, results),
             merge: resources.kernel(splitting("attention_merge").with("RUN", MERGE_RUN)),
             heads: op.heads,
@@ -228,11 +227,8 @@ impl Lowered for Layer {
                 launch.with(self.tables.prompt_rows(pass)).with(arguments![self.queries, stages]),
             );
         }
-        let Decode { kernel, warps, shared_bytes, head_groups, processors, results, .. } =
-            self.decode;
-        // Two blocks fit on a processor, but one leaves room for the next kernel.
-        let blocks =
-            if pass.tokens * head_groups > processors { 2 * processors } else { processors };
+        let Decode { kernel, warps, shared_bytes, head_groups, chip, results, .. } = self.decode;
+        let blocks = chip.blocks_for(pass.tokens * head_groups);
         launches.push(
             start(kernel, [blocks, 1, 1], warps)
                 .shared(shared_bytes)
@@ -241,9 +237,13 @@ impl Lowered for Layer {
         );
         let Decode { merge, heads, panels, keys, window_tiles, max_splits, .. } = self.decode;
         let tiles = pass.reach.div_ceil(keys).min(window_tiles);
-        if tiles > UNSPLIT_ROUNDS * warps {
-            let runs = tiles.div_ceil(SPLIT_ROUNDS * warps).min(max_splits).div_ceil(MERGE_RUN);
-            let launch = start(merge, [panels, heads, pass.tokens], runs.min(MERGE_WARPS));
+        if tiles > UNSPLIT_TILES {
+            let runs = tiles.div_ceil(SPLIT_TILES).min(max_splits).div_ceil(MERGE_RUN);
+            let launch = start(
+                merge,
+                [panels, heads, pass.tokens],
+                if runs <= 2 { 1 } else { runs.min(MERGE_WARPS) },
+            );
             launches.push(
                 launch
                     .shared(runs * 32 * size_of::<[f32; 4]>())

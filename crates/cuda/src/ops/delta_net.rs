@@ -6,18 +6,17 @@ use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
 use crate::resources::{KernelId, Workspace};
-use crate::{pass::Pass, plan::Tables, values::Sink};
+use crate::{Chip, pass::Pass, plan::Tables, values::Sink};
 
 /// A head's matrix has to fit in the registers of one block.
-const WIDEST_KEY: usize = 128;
-const WIDEST_VALUE: usize = 256;
+const WIDEST_HEAD: usize = 128;
 const CHUNK: usize = PAGE_TOKENS;
 
 pub(super) struct Layer {
     tables: Tables,
     sink: Sink,
     sizes: Sizes,
-    processors: usize,
+    chip: Chip,
     stages: usize,
     /// The kernels' `Layer` and `Chunks`.
     layer: [Argument; 10],
@@ -45,7 +44,7 @@ impl Sizes {
 
     fn state(self) -> usize {
         let inputs = (self.history + MAX_DRAFTS) * (2 * self.key + self.value);
-        (size_of::<f32>() * (self.key * self.value + inputs + 2 * MAX_DRAFTS + 1))
+        (size_of::<f32>() * (self.key * self.value + inputs + 2 * MAX_DRAFTS + 4))
             .next_multiple_of(128)
     }
 
@@ -72,9 +71,11 @@ pub(super) fn state_bytes(op: &DeltaNet) -> usize {
 
 impl Layer {
     pub fn new(op: &DeltaNet, lowering: &mut Lowering<'_>) -> Result<Self, String> {
-        if op.key_width > WIDEST_KEY || op.value_width > WIDEST_VALUE {
+        if op.key_width.max(op.value_width) > WIDEST_HEAD
+            || Sizes::of(op).state() > lowering.chip.neighbourly_budget()
+        {
             return Err(format!(
-                "keys may be at most {WIDEST_KEY} wide, and values {WIDEST_VALUE}"
+                "its heads are wider than {WIDEST_HEAD}, or its convolution too long"
             ));
         }
         let (sizes, input, sink) =
@@ -105,7 +106,7 @@ impl Layer {
             tables: lowering.tables,
             sink,
             sizes,
-            processors: lowering.chip.processors,
+            chip: lowering.chip,
             stages: (lowering.chip.whole_budget() / sizes.chunk_panels()).min(4),
             layer: arguments![
                 input.address,
@@ -133,9 +134,10 @@ impl Lowered for Layer {
         let (sizes, sink) = (self.sizes, self.sink.arguments(pass));
         let start = |kernel, blocks, warps| Launch::new(kernel, blocks, warps).with(self.layer);
         if pass.kind == Kind::Generated {
-            let blocks = (pass.tokens * sizes.heads).max(self.processors);
+            let blocks = self.chip.blocks_for(pass.tokens * sizes.heads);
             return launches.push(
                 start(self.step, [blocks, 1, 1], sizes.value / 16)
+                    .shared(sizes.state().max(self.chip.place_holding_bytes()))
                     .with(sink)
                     .with(arguments![self.tables.places(pass)]),
             );

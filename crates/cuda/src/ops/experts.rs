@@ -6,7 +6,7 @@
 use volano_program::{Activation, Experts, FeedForward};
 
 use super::geometry::{MAX_WARPS, Narrow, Spread, normalizer_warps};
-use super::product::{Finish, Product, Recipe, Segments, Sorting};
+use super::product::{Finish, Product, Recipe, Segments, WaitsFor};
 use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
@@ -144,8 +144,27 @@ impl Mixture {
             sorted.block,
             pass.block
         ]));
-        shared.iter().for_each(|shared| shared.launch(None, pass, launches));
-        routed.launch(Some(blocks), &sorted, launches);
+        let up = |waits, launches: &mut _| {
+            routed.up.launch(routed.input.address, Some(blocks), waits, &sorted, launches)
+        };
+        let down = |waits, launches: &mut _| {
+            routed.down.launch(routed.inner.address, Some(blocks), waits, &sorted, launches)
+        };
+        if let Some(shared) = shared {
+            // The shared expert is too small to fill the chip, so it runs beside the others.
+            let beside = if shared.up.separate_gate.is_none() {
+                WaitsFor::Nothing
+            } else {
+                WaitsFor::Sorting
+            };
+            shared.up.launch(shared.input.address, None, WaitsFor::InputOnBehalf, pass, launches);
+            up(beside, launches);
+            down(WaitsFor::InputOnBehalf, launches);
+            shared.down.launch(shared.inner.address, None, WaitsFor::Nothing, pass, launches);
+        } else {
+            up(WaitsFor::Sorting, launches);
+            down(WaitsFor::Input, launches);
+        }
         let sum = Launch::new(sum, [pass.tokens, width.div_ceil(512), 1], 4)
             .with(self.sink.arguments(pass));
         launches.push(sum.with(arguments![
@@ -198,12 +217,6 @@ impl Products {
             down: product(&parts[2..], Finish::Plain, output),
             output,
         }
-    }
-
-    fn launch(&self, blocks: Option<Address>, pass: &Pass, launches: &mut Vec<Launch>) {
-        let sorting = |is_awaited| blocks.map(|blocks| Sorting { blocks, is_awaited });
-        self.up.launch(self.input.address, sorting(false), pass, launches);
-        self.down.launch(self.inner.address, sorting(true), pass, launches);
     }
 }
 

@@ -12,10 +12,6 @@ const BUSY_WARPS: usize = 12;
 /// The most stages in a ring, as `kernels/copy.cuh` has it.
 const MAX_STAGES: usize = 8;
 
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 fn most(segments: &[Tiles], of: fn(&Tiles) -> usize) -> usize {
     segments.iter().map(of).max().unwrap_or(1)
 }
@@ -122,7 +118,7 @@ pub(super) struct Narrow {
     warps: usize,
     stage_bytes: usize,
     most_stages: usize,
-    budget: usize,
+    chip: Chip,
 }
 
 impl Narrow {
@@ -142,7 +138,7 @@ impl Narrow {
             stage_bytes,
             // Two blocks of one kernel run at once if it has more, and deep rings in both thrash the memory.
             most_stages: if blocks > chip.processors { 2 } else { MAX_STAGES },
-            budget,
+            chip,
         }
     }
 
@@ -158,9 +154,10 @@ impl Narrow {
     pub fn spread(&self, tokens: usize) -> Option<Spread> {
         let (input_bytes, lap_bytes) =
             (tokens * (2 * self.spans * SPAN_COLUMNS + 16), self.warps * self.stage_bytes);
-        let weight_stages =
-            (self.budget.checked_sub(input_bytes)? / lap_bytes).min(self.most_stages);
-        let shared_bytes = weight_stages * lap_bytes + input_bytes;
+        let weight_stages = (self.chip.neighbourly_budget().checked_sub(input_bytes)? / lap_bytes)
+            .min(self.most_stages);
+        let shared_bytes =
+            (weight_stages * lap_bytes + input_bytes).max(self.chip.place_holding_bytes());
         (weight_stages >= 2).then(|| Spread {
             blocks: self.blocks,
             warps: self.warps,

@@ -4,7 +4,7 @@ mod attention;
 mod delta_net;
 mod elementwise;
 mod experts;
-pub(crate) mod geometry;
+mod geometry;
 mod product;
 mod project;
 

@@ -74,12 +74,17 @@ pub(super) struct Recipe<'a> {
     pub block: usize,
 }
 
-/// Says which expert each block of tokens is for.
+/// When a product needs the kernel before it to have ended.
 #[derive(Clone, Copy)]
-pub(super) struct Sorting {
-    pub blocks: Address,
-    /// Whether an earlier product has waited for it, so that this one can fetch its weights early.
-    pub is_awaited: bool,
+pub(super) enum WaitsFor {
+    /// Before it can tell which weights to fetch.
+    Sorting,
+    /// Before it reads its input.
+    Input,
+    /// Likewise, and the next kernel starts only then, so that it need not wait itself.
+    InputOnBehalf,
+    /// Not at all, so that the two run side by side.
+    Nothing,
 }
 
 pub(super) struct Product {
@@ -148,10 +153,12 @@ impl Product {
         Self { segments, geometry, sink: recipe.sink, separate_gate, kernels, meeting }
     }
 
+    /// `sorted` says which expert each block of tokens is for.
     pub fn launch(
         &self,
         operand: Address,
-        sorted: Option<Sorting>,
+        sorted: Option<Address>,
+        waits: WaitsFor,
         pass: &Pass,
         launches: &mut Vec<Launch>,
     ) {
@@ -161,9 +168,9 @@ impl Product {
         let kernel = self.kernels[TOKEN_BLOCKS.partition_point(|&size| size < pass.block)];
         let launch = self
             .with_weights(spread.launch(kernel, 1), pass)
-            .with(arguments![operand, sorted.map(|sorted| sorted.blocks)])
+            .with(arguments![operand, sorted])
             .with(self.meeting)
-            .with(arguments![sorted.is_some_and(|sorted| sorted.is_awaited)]);
+            .with(arguments![waits as usize]);
         launches.push(launch.with(arguments![
             spread.groups,
             slices,

@@ -3,7 +3,7 @@
 use volano_program::{Kind, Project, Weights};
 
 use super::geometry::{Narrow, normalizer_warps};
-use super::product::{Finish, Product, Recipe};
+use super::product::{Finish, Product, Recipe, WaitsFor};
 use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
@@ -89,7 +89,7 @@ impl Lowered for Projection {
             launches.push(normalize.with(self.floats).with(arguments![operand, pass.block]));
         }
         let Some(spread) = narrow else {
-            return self.product.launch(operand, None, pass, launches);
+            return self.product.launch(operand, None, WaitsFor::Input, pass, launches);
         };
         let launch = self.product.with_weights(spread.launch(self.narrow_kernel, 1), pass);
         launches.push(
