@@ -11,17 +11,16 @@ use memmap2::MmapMut;
 use volano_program::{Activation, BackendError, DeltaNet, MAX_DRAFTS, host::Span};
 
 use crate::{
-    isa::{CACHE_LINE, Core},
+    isa::Core,
     math::{activate_all, damp, dot, load_padded, normalize, store_clipped},
     matrix::{Wide, strip_rows, wide},
     memory::{Disjoint, reserve},
     pool::Pool,
+    stream::{ReadAhead, Stream},
 };
 
 /// Tokens that go through one slab before the next.
 const RUN: usize = 32;
-/// How far ahead a matrix is fetched.
-const READ_AHEAD_BYTES: usize = 4096;
 
 /// The state of one op, for every slot and snapshot.
 pub(crate) struct Recurrence {
@@ -276,11 +275,12 @@ impl<C: Core> Update<C> {
     #[inline(always)]
     fn apply(&mut self, c: C, index: usize, slab: &mut [Wide<C>]) {
         let (mut for_key, mut for_query): (Wide<C>, Wide<C>) = Zeroable::zeroed();
+        let bytes: &[u8] = bytemuck::cast_slice(slab);
+        let stream = Stream { bytes, next: bytes.as_ptr_range().end };
+        let mut ahead = ReadAhead::new(stream, bytes, size_of::<Wide<C>>());
         for ((row, &key), &query) in slab.iter().zip(&self.key).zip(&self.query) {
-            let ahead = row.as_ptr().cast::<u8>().wrapping_add(READ_AHEAD_BYTES);
-            for line in 0..size_of::<Wide<C>>().div_ceil(CACHE_LINE) {
-                c.prefetch(ahead.wrapping_add(line * CACHE_LINE));
-            }
+            ahead.fetch(c, 0, 1);
+            ahead.advance();
             for_key = wide!(t => c.mul_add(row[t], c.splat(key), for_key[t]));
             for_query = wide!(t => c.mul_add(row[t], c.splat(query), for_query[t]));
         }

@@ -7,7 +7,6 @@
 
 use std::{iter, ops::Range};
 
-use bytemuck::Zeroable;
 use volano_program::{Experts, FeedForward, Routing};
 
 use crate::{
@@ -17,7 +16,7 @@ use crate::{
     memory::{Disjoint, grown},
     pool::Pool,
     project::{Room, Task},
-    sample::log_sum_exp,
+    sample::Total,
 };
 
 /// Tokens that are not worth handing to another thread to route.
@@ -117,17 +116,17 @@ impl<'a, C: Core> Mixture<'a, C> {
         let count = |bank: &Bank<'_, C>| bank.batches.len() * bank.gate.strips();
         let routed = count(&self.banks[0]);
         pool.run(self.banks.iter().map(count).sum(), |tasks| {
-            let mut room = Room::zeroed();
-            c.run(
+            Room::enter(
+                c,
                 #[inline(always)]
-                || {
+                |room| {
                     for task in tasks {
                         let (which, task) = task.checked_sub(routed).map_or((0, task), |t| (1, t));
                         let (bank, inner) = (&self.banks[which], &outputs[which]);
                         let strips = bank.gate.strips();
                         let (batch, strip) = (task / strips, task % strips);
                         let task = bank.task(c, strips, batch, strip, 0..strips);
-                        let products = task.gated(&bank.gate, &bank.up, activation, &mut room);
+                        let products = task.gated(&bank.gate, &bank.up, activation, room);
                         let count = bank.gate.rows(task.strip).len();
                         for (row, products) in task.batch.clone().zip(products) {
                             let start = row * bank.inner_width + strip * strip_rows::<C>();
@@ -146,15 +145,15 @@ impl<'a, C: Core> Mixture<'a, C> {
         let (c, output) = (self.c, Disjoint::new(output));
         let (width, strips) = (self.op.routed.up.matrix.columns, self.banks[0].down.strips());
         pool.run(strips, |share| {
-            let mut room = Room::zeroed();
             let batches = self.banks.iter().flat_map(|b| (0..b.batches.len()).map(move |i| (b, i)));
             for (bank, batch) in batches {
-                c.run(
+                Room::enter(
+                    c,
                     #[inline(always)]
-                    || {
+                    |room| {
                         for strip in share.clone() {
                             let task = bank.task(c, strips, batch, strip, share.clone());
-                            let products = task.linear(&bank.down, &mut room);
+                            let products = task.linear(&bank.down, room);
                             let count = bank.down.rows(task.strip).len();
                             for (row, y) in bank.rows[task.batch.clone()].iter().zip(products) {
                                 let start = row.token * width + strip * strip_rows::<C>();
@@ -230,7 +229,7 @@ fn route<C: Core>(c: C, routing: &Routing, token: usize, scores: &[f32], choices
             choices[rank] = Choice { token, expert, weight };
         }
     }
-    let (peak, mut total) = (choices[0].weight, log_sum_exp(c, scores).unwrap_or(f32::NAN));
+    let (peak, mut total) = (choices[0].weight, Total::of(c, scores).log().unwrap_or(f32::NAN));
     if routing.renormalize && total.is_finite() {
         total = peak + choices.iter().map(|choice| (choice.weight - peak).exp()).sum::<f32>().ln();
     }

@@ -134,16 +134,10 @@ impl<C: Core> Kernels for Loaded<C> {
     }
 
     fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
-        self.c.run(
-            #[inline(always)]
-            || sample::log_sum_exp(self.c, logits),
-        )
+        sample::log_sum_exp(self.c, &mut self.pool, logits)
     }
 
     fn draw(&mut self, scores: &mut [f32], sampling: &Sampling, noise: Noise) -> Option<TokenId> {
-        self.c.run(
-            #[inline(always)]
-            || sample::draw(self.c, scores, sampling, noise),
-        )
+        sample::draw(self.c, &mut self.pool, scores, sampling, noise)
     }
 }

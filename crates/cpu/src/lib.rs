@@ -19,6 +19,7 @@ mod memory;
 mod pool;
 mod project;
 mod sample;
+mod stream;
 
 use std::{num::NonZeroUsize, process, thread};
 

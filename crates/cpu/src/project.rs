@@ -1,6 +1,6 @@
 //! The project op: the matrix kernel, and what is fused around it.
 
-use std::ops::Range;
+use std::{any::Any, cell::Cell, ops::Range};
 
 use bytemuck::Zeroable;
 use volano_program::{Activation, Project, Weights};
@@ -50,18 +50,18 @@ pub(crate) fn project<C: Core>(
     let output = Disjoint::new(output);
     // A strip's batches are consecutive tasks, so its weights come from memory once.
     pool.run(strips * batches.len(), |tasks| {
-        let mut room = Room::zeroed();
-        c.run(
+        Room::enter(
+            c,
             #[inline(always)]
-            || {
+            |room| {
                 for task in tasks {
                     let (strip, batch) = (task / batches.len(), &batches[task % batches.len()]);
                     let part = &parts[parts.partition_point(|part| part.first_strip <= strip) - 1];
                     let strip = strip - part.first_strip;
                     let task = Task { c, inputs, batch, strip, next_strip: strip + 1 };
                     let products = match activation {
-                        Some(how) => task.gated(&part.packed, &parts[1].packed, how, &mut room),
-                        None => task.linear(&part.packed, &mut room),
+                        Some(how) => task.gated(&part.packed, &parts[1].packed, how, room),
+                        None => task.linear(&part.packed, room),
                     };
                     let rows = part.packed.rows(strip);
                     for (token, products) in batch.clone().zip(products) {
@@ -91,6 +91,21 @@ pub(crate) struct Room<C: Core> {
     widened: Widened<C>,
     products: [Wide<C>; BATCH],
     ups: [Wide<C>; BATCH],
+}
+
+impl<C: Core> Room<C> {
+    /// Runs `kernel` in this thread's room, which is kept since clearing one would show in decode.
+    #[inline(always)]
+    pub fn enter(c: C, kernel: impl FnOnce(&mut Self)) {
+        thread_local!(static KEPT: Cell<Option<Box<dyn Any>>> = const { Cell::new(None) });
+        let kept = KEPT.take().and_then(|room| room.downcast().ok());
+        let mut room: Box<Self> = kept.unwrap_or_else(|| Box::new(Self::zeroed()));
+        c.run(
+            #[inline(always)]
+            || kernel(&mut room),
+        );
+        KEPT.set(Some(room));
+    }
 }
 
 /// One strip and one batch. Its methods give each token's products, bias included.

@@ -3,67 +3,146 @@
 //! Cut-offs only remove the lowest scores, and a token's noise is fixed. So if the winner is kept it
 //! is also the winner among those kept, and if not, every score up to its own is out.
 
-use std::f32::consts::LN_2;
+use std::{f32::consts::LN_2, iter};
 
 use volano_program::{Noise, Sampling, TokenId};
 
 use crate::{
     isa::Core,
     math::{exp, largest, load_padded},
+    pool::Pool,
 };
 
 /// Scores that are tested together before any is looked at alone.
 const RUN: usize = 128;
+/// Scores that one thread takes at a time. It is fixed, so that sums do not depend on the threads.
+const SEGMENT: usize = 64 * RUN;
 
-#[inline(always)]
-pub(crate) fn log_sum_exp<C: Core>(c: C, logits: &[f32]) -> Option<f32> {
-    let mut finite = true;
-    for logit in logits {
-        finite &= logit.is_finite();
-    }
-    let scores = Scores { c, all: logits, peak: largest(c, logits), temperature: 1.0 };
-    if finite { Some(scores.peak + scores.mass(f32::MIN).ln() as f32) } else { None }
+/// A softmax's denominator: `mass * e^peak`.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Total {
+    peak: f32,
+    /// NaN if a logit is not finite.
+    mass: f64,
 }
 
+impl Total {
+    #[inline(always)]
+    pub fn of<C: Core>(c: C, logits: &[f32]) -> Self {
+        let mut finite = true;
+        for logit in logits {
+            finite &= logit.is_finite();
+        }
+        let scores = Scores { c, all: logits, peak: largest(c, logits), temperature: 1.0 };
+        Self { peak: scores.peak, mass: if finite { scores.mass(f32::MIN) } else { f64::NAN } }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        let peak = self.peak.max(other.peak);
+        let mass = |part: Self| part.mass * f64::from(part.peak - peak).exp();
+        Self { peak, mass: mass(self) + mass(other) }
+    }
+
+    pub fn log(self) -> Option<f32> {
+        self.mass.is_finite().then(|| self.peak + self.mass.ln() as f32)
+    }
+}
+
+/// What `kernel` makes of each of the `segments`, given the id of its first token.
 #[inline(always)]
+fn scan<C: Core, S: Send, T: Default + Send>(
+    c: C,
+    pool: &mut Pool,
+    segments: impl ExactSizeIterator<Item = S>,
+    kernel: impl Fn(usize, &mut S) -> T + Sync,
+) -> impl Iterator<Item = T> {
+    let mut results: Vec<T> = iter::repeat_with(T::default).take(segments.len()).collect();
+    pool.for_each(segments.zip(&mut results).enumerate(), |(index, (segment, result))| {
+        **result = c.run(
+            #[inline(always)]
+            || kernel(*index * SEGMENT, segment),
+        );
+    });
+    results.into_iter()
+}
+
+pub(crate) fn log_sum_exp<C: Core>(c: C, pool: &mut Pool, logits: &[f32]) -> Option<f32> {
+    let totals = scan(
+        c,
+        pool,
+        logits.chunks(SEGMENT),
+        #[inline(always)]
+        |_, logits| Total::of(c, logits),
+    );
+    totals.reduce(Total::plus)?.log()
+}
+
 pub(crate) fn draw<C: Core>(
     c: C,
+    pool: &mut Pool,
     all: &mut [f32],
     sampling: &Sampling,
     noise: Noise,
 ) -> Option<TokenId> {
-    // A penalty can push a score out of range, and such a token cannot be drawn.
-    for score in &mut *all {
-        *score = if score.is_finite() { *score } else { f32::NEG_INFINITY };
-    }
-    let peak = largest(c, all);
-    if !peak.is_finite() {
-        return None;
-    }
+    let peaks = scan(
+        c,
+        pool,
+        all.chunks_mut(SEGMENT),
+        #[inline(always)]
+        |_, scores| {
+            // A penalty can push a score out of range, and such a token cannot be drawn.
+            for score in scores.iter_mut() {
+                *score = if score.is_finite() { *score } else { f32::NEG_INFINITY };
+            }
+            largest(c, scores)
+        },
+    );
+    let peaks: Vec<f32> = peaks.collect();
+    let peak = peaks.iter().copied().reduce(f32::max).filter(|peak| peak.is_finite())?;
     if sampling.is_greedy() {
-        return all.iter().position(|&score| score == peak).map(|id| id as TokenId);
+        let first = peaks.iter().position(|&other| other == peak)? * SEGMENT;
+        return all[first..]
+            .iter()
+            .position(|&score| score == peak)
+            .map(|id| (first + id) as TokenId);
     }
     let scores = Scores { c, all, peak, temperature: sampling.temperature };
-    let mut floor = scores.kth_largest(sampling.top_k as usize);
-    let nucleus = if sampling.top_p < 1.0 {
-        Some(f64::from(sampling.top_p) * scores.mass(floor))
-    } else {
-        None
+    let segments = || scores.all.chunks(SEGMENT).map(|all| Scores { all, ..scores });
+    let mass = |pool: &mut Pool, floor| -> f64 {
+        scan(
+            c,
+            pool,
+            segments(),
+            #[inline(always)]
+            |_, segment| segment.mass(floor),
+        )
+        .sum()
     };
+    let mut floor = c.run(
+        #[inline(always)]
+        || scores.kth_largest(sampling.top_k as usize),
+    );
+    let nucleus = (sampling.top_p < 1.0).then(|| f64::from(sampling.top_p) * mass(pool, floor));
     loop {
-        let id = scores.winner(floor, noise);
+        let winners = scan(
+            c,
+            pool,
+            segments(),
+            #[inline(always)]
+            |first, segment| segment.winner(first, floor, noise),
+        );
+        let (id, _) = winners.reduce(|best, other| if other.1 > best.1 { other } else { best })?;
         let score = all[id as usize];
         floor = score.next_up();
-        let mut kept = f64::from(scores.tempered(score)).exp() >= f64::from(sampling.min_p);
-        if let (true, Some(nucleus)) = (kept, nucleus) {
-            kept = scores.mass(floor) < nucleus;
-        }
+        let kept = f64::from(scores.tempered(score)).exp() >= f64::from(sampling.min_p)
+            && nucleus.is_none_or(|nucleus| mass(pool, floor) < nucleus);
         if kept || score == peak {
             return Some(id);
         }
     }
 }
 
+#[derive(Clone, Copy)]
 struct Scores<'a, C> {
     c: C,
     all: &'a [f32],
@@ -117,12 +196,12 @@ impl<C: Core> Scores<'_, C> {
         if best.len() >= k { keep_k(&mut best) } else { floor }
     }
 
-    /// The token with the largest noisy score, among those that score at least `floor`.
+    /// The largest noisy score among those from `floor` up, after its token. Ids begin at `start`.
     #[inline(always)]
-    fn winner(&self, floor: f32, noise: Noise) -> TokenId {
+    fn winner(&self, start: usize, floor: f32, noise: Noise) -> (TokenId, f32) {
         let (mut winner, mut best, mut bounds) = (0, f32::MIN, [0.0; RUN]);
         for (index, run) in self.all.chunks(RUN).enumerate() {
-            let first = (index * RUN) as TokenId;
+            let first = (start + index * RUN) as TokenId;
             for (offset, (bound, &score)) in bounds.iter_mut().zip(run).enumerate() {
                 let bits = noise.bits(first.wrapping_add(offset as TokenId));
                 let noisy = self.tempered(score) + gumbel_bound(bits);
@@ -140,7 +219,7 @@ impl<C: Core> Scores<'_, C> {
                 }
             }
         }
-        winner
+        (winner, best)
     }
 }
 

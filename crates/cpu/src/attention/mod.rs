@@ -20,6 +20,7 @@ use crate::{
     math::{damp, load_padded, normalize, store_clipped},
     memory::Disjoint,
     pool::Pool,
+    stream::Stream,
 };
 pub(crate) use cache::Cache;
 use cache::Sheets;
@@ -186,14 +187,21 @@ impl<C: Core> Attend<'_, C> {
         let (start, end) = (context.start.max(split * SPLIT), context.end.min((split + 1) * SPLIT));
         let sheet = |page: PageId| &cache[self.sheets.locate(page, bundle.kv_head)];
         for page in start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
-            let (keys, values) = self.sheets.split(sheet(bundle.pages[page]));
-            let next = bundle.pages.get(page + 1).map_or(values, |&next| sheet(next));
-            let depth = self.op.head_width;
-            let (left, ahead) = (queries, values.as_ptr());
+            let this = sheet(bundle.pages[page]);
+            let next = bundle.pages.get(page + 1).map_or(this, |&next| sheet(next));
+            let stream = Stream { bytes: bytemuck::cast_slice(this), next: next.as_ptr().cast() };
+            let ((keys, values), depth) = (self.sheets.split(this), self.op.head_width);
             scores.as_flattened_mut().fill(0.0);
-            Product { left, right: keys, depth, width: PAGE_TOKENS, inner: 0..depth, ahead }
-                .add_to(self.c, scores.as_flattened_mut());
-            self.mix_values(bundle, page, &mut scores, values, next, &mut mix);
+            Product {
+                left: queries,
+                right: keys,
+                depth,
+                width: PAGE_TOKENS,
+                inner: 0..depth,
+                stream,
+            }
+            .add_to(self.c, scores.as_flattened_mut());
+            self.mix_values(bundle, page, &mut scores, values, stream, &mut mix);
         }
         mix
     }
@@ -206,7 +214,7 @@ impl<C: Core> Attend<'_, C> {
         page: usize,
         scores: &mut [[f32; PAGE_TOKENS]],
         values: &[f16],
-        next: &[f16],
+        stream: Stream<'_>,
         mix: &mut Mix,
     ) {
         let (c, width, tokens) = (self.c, self.sheets.value_width, bundle.tokens.len());
@@ -235,8 +243,8 @@ impl<C: Core> Attend<'_, C> {
                     }
                 },
             );
-            let (left, ahead) = (scores[queries.clone()].as_flattened(), next.as_ptr());
-            Product { left, right: values, depth: PAGE_TOKENS, width, inner, ahead }
+            let left = scores[queries.clone()].as_flattened();
+            Product { left, right: values, depth: PAGE_TOKENS, width, inner, stream }
                 .add_to(c, &mut mix.values[queries.start * width..queries.end * width]);
         }
     }

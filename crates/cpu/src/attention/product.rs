@@ -4,9 +4,12 @@ use std::ops::Range;
 
 use half::f16;
 
-use crate::isa::{CACHE_LINE, Core};
+use crate::{
+    isa::Core,
+    stream::{ReadAhead, Stream},
+};
 
-/// The most rows, and the most vectors of each, that are summed at once.
+/// The most rows that are summed at once.
 const PATCH: usize = 4;
 
 /// `out += left * right`, over some of the inner indices and in their order.
@@ -19,8 +22,8 @@ pub(super) struct Product<'a> {
     /// Whole vectors.
     pub width: usize,
     pub inner: Range<usize>,
-    /// Memory as large as `right` to fetch meanwhile.
-    pub ahead: *const f16,
+    /// What `right` is a part of.
+    pub stream: Stream<'a>,
 }
 
 impl Product<'_> {
@@ -49,7 +52,10 @@ impl Product<'_> {
             column += match vectors.min(left) {
                 1 => self.patch::<C, ROWS, 1>(c, row, column, out),
                 2 | 3 => self.patch::<C, ROWS, 2>(c, row, column, out),
-                _ => self.patch::<C, ROWS, PATCH>(c, row, column, out),
+                8.. if const { 8 * ROWS <= C::SUMS } => {
+                    self.patch::<C, ROWS, 8>(c, row, column, out)
+                }
+                _ => self.patch::<C, ROWS, 4>(c, row, column, out),
             };
         }
         ROWS
@@ -73,14 +79,14 @@ impl Product<'_> {
                 *sum = c.load(&out[vector * C::LANES..]);
             }
         }
-        for inner in 0..count {
-            let start = (self.inner.start + inner) * self.width + column;
-            let right: &[u8] = bytemuck::cast_slice(&self.right[start..start + columns]);
-            // Patches take turns at `right`'s rows, but fetch in the order of memory.
-            let ahead = self.ahead.wrapping_add(column * count + inner * columns).cast::<u8>();
-            for line in (0..right.len()).step_by(CACHE_LINE) {
-                c.prefetch(ahead.wrapping_add(line));
-            }
+        // Patches take turns at `right`'s rows, but fetch in the order of memory.
+        let rights = &self.right[self.inner.start * self.width..];
+        let turn = bytemuck::cast_slice(&rights[column * count..]);
+        let mut ahead = ReadAhead::new(self.stream, turn, columns * size_of::<f16>());
+        for (inner, right) in (0..count).zip(rights.chunks_exact(self.width)) {
+            let right: &[u8] = bytemuck::cast_slice(&right[column..][..columns]);
+            ahead.fetch(c, 0, 1);
+            ahead.advance();
             for vector in 0..VECTORS {
                 let right = c.load_f16(&right[2 * vector * C::LANES..]);
                 for (sums, left) in sums.iter_mut().zip(&lefts) {

@@ -9,10 +9,12 @@ use super::{
     float::{self, Floats},
     input::{Input, panels},
     integer::Integers,
-    stream::{ReadAhead, Strip},
     strip_rows,
 };
-use crate::isa::Core;
+use crate::{
+    isa::Core,
+    stream::{ReadAhead, Stream},
+};
 
 /// How many tiles fit in the registers beside `tokens` tokens.
 pub(super) const fn tiles_at_once<C: Core>(tokens: usize) -> usize {
@@ -21,7 +23,7 @@ pub(super) const fn tiles_at_once<C: Core>(tokens: usize) -> usize {
 
 /// One block of a strip.
 pub(super) struct Block<'a, C: Core> {
-    pub strip: Strip<'a>,
+    pub strip: Stream<'a>,
     pub codes: &'a [u8],
     pub chunks: Range<usize>,
     pub widened: &'a Widened<C>,

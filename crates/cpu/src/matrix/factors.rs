@@ -12,10 +12,12 @@ use volano_program::{BLOCK, Code, EncodedRows, FloatType, Grouped, Offset, Scale
 use super::{
     CHUNK, Inputs, TILES, Wide,
     input::{Quantized, panels},
-    stream::{ReadAhead, Strip},
     strip_rows,
 };
-use crate::isa::{Core, FP8_UNIT};
+use crate::{
+    isa::{Core, FP8_UNIT},
+    stream::{ReadAhead, Stream},
+};
 
 /// The narrowest group.
 const HALF_CHUNK: usize = CHUNK / 2;
@@ -146,7 +148,7 @@ impl Factors {
     pub fn widen<C: Core>(
         self,
         c: C,
-        strip: Strip<'_>,
+        strip: Stream<'_>,
         stored: &[u8],
         chunks: usize,
         Widened { scales, offsets }: &mut Widened<C>,

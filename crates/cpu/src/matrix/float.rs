@@ -104,30 +104,41 @@ impl<F: Float> Decoder for Floats<F> {
         x: &[Exact; TOKENS],
         stored: &mut [Wide<C>; TOKENS],
     ) {
+        let mut sums = [[c.splat(0.0); TILES]; TOKENS];
+        let groups = if F::SCALED && piece.two_groups { 2 } else { 1 };
+        let pairs = CHUNK / 2 / groups;
+        for group in 0..groups {
+            for pair in group * pairs..(group + 1) * pairs {
+                piece.ahead.fetch(c, pair, CHUNK / 2);
+                Self::add_column(c, piece, 2 * pair, x, &mut sums);
+                Self::add_column(c, piece, 2 * pair + 1, x, &mut sums);
+            }
+            settle(c, piece, F::SCALED.then_some(piece.scales[group]), &mut sums, stored);
+        }
+    }
+}
+
+impl<F: Float> Floats<F> {
+    #[inline(always)]
+    fn add_column<C: Core, const TOKENS: usize>(
+        c: C,
+        piece: &Piece<'_, C>,
+        column: usize,
+        x: &[Exact; TOKENS],
+        sums: &mut [Wide<C>; TOKENS],
+    ) {
         let count = const { tiles_at_once::<C>(TOKENS) };
-        let mut sums = load_sums(c, piece, stored);
-        for pair in 0..CHUNK / 2 {
-            piece.ahead.fetch(c, pair, CHUNK / 2);
-            for second in 0..2 {
-                let column = 2 * pair + second;
-                let mut weights = [c.splat(0.0); TILES];
-                for (tile, weights) in weights[..count].iter_mut().enumerate() {
-                    let field = piece.field(F::FIELD, column * F::BYTES / F::FIELD, tile);
-                    *weights = F::widen(c, field, column);
-                    if F::SCALED {
-                        let scales = piece.scales[2 * column / CHUNK];
-                        *weights = c.mul(*weights, scales[piece.first_tile + tile]);
-                    }
-                }
-                for (sums, x) in sums.iter_mut().zip(x) {
-                    let x = c.splat(x.0[column]);
-                    for tile in 0..count {
-                        sums[tile] = c.mul_add(weights[tile], x, sums[tile]);
-                    }
-                }
+        let mut weights = [c.splat(0.0); TILES];
+        for (tile, weights) in weights[..count].iter_mut().enumerate() {
+            let field = piece.field(F::FIELD, column * F::BYTES / F::FIELD, tile);
+            *weights = F::widen(c, field, column);
+        }
+        for (sums, x) in sums.iter_mut().zip(x) {
+            let x = c.splat(x.0[column]);
+            for tile in 0..count {
+                sums[tile] = c.mul_add(weights[tile], x, sums[tile]);
             }
         }
-        store_sums(piece, &sums, stored);
     }
 }
 
@@ -150,7 +161,7 @@ impl Decoder for Bf16Dot {
         stored: &mut [Wide<C>; TOKENS],
     ) {
         let count = const { tiles_at_once::<C>(TOKENS) };
-        let mut sums = load_sums(c, piece, stored);
+        let mut sums = [[c.splat(0.0); TILES]; TOKENS];
         for pair in 0..CHUNK / 2 {
             piece.ahead.fetch(c, pair, CHUNK / 2);
             let mut weights = [c.splat_word(0); TILES];
@@ -164,35 +175,27 @@ impl Decoder for Bf16Dot {
                 }
             }
         }
-        store_sums(piece, &sums, stored);
+        settle(c, piece, None, &mut sums, stored);
     }
 }
 
-/// The sums of a piece's tiles, at constant indices so that they can stay in registers.
+/// Moves a piece's running `sums` to those of the whole strip.
 #[inline(always)]
-fn load_sums<C: Core, const TOKENS: usize>(
+fn settle<C: Core, const TOKENS: usize>(
     c: C,
     piece: &Piece<'_, C>,
-    stored: &[Wide<C>; TOKENS],
-) -> [Wide<C>; TOKENS] {
-    let mut sums = [[c.splat(0.0); TILES]; TOKENS];
-    for (sums, stored) in sums.iter_mut().zip(stored) {
-        for (tile, sum) in sums[..const { tiles_at_once::<C>(TOKENS) }].iter_mut().enumerate() {
-            *sum = stored[piece.first_tile + tile];
-        }
-    }
-    sums
-}
-
-#[inline(always)]
-fn store_sums<C: Core, const TOKENS: usize>(
-    piece: &Piece<'_, C>,
-    sums: &[Wide<C>; TOKENS],
+    scales: Option<&Wide<C>>,
+    sums: &mut [Wide<C>; TOKENS],
     stored: &mut [Wide<C>; TOKENS],
 ) {
-    for (sums, stored) in sums.iter().zip(stored) {
-        for (tile, sum) in sums[..const { tiles_at_once::<C>(TOKENS) }].iter().enumerate() {
-            stored[piece.first_tile + tile] = *sum;
+    for (sums, stored) in sums.iter_mut().zip(stored) {
+        for (tile, sum) in sums[..const { tiles_at_once::<C>(TOKENS) }].iter_mut().enumerate() {
+            let tile = piece.first_tile + tile;
+            stored[tile] = match scales {
+                Some(scales) => c.mul_add(scales[tile], *sum, stored[tile]),
+                None => c.add(*sum, stored[tile]),
+            };
+            *sum = c.splat(0.0);
         }
     }
 }

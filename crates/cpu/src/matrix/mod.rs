@@ -38,20 +38,18 @@ mod float;
 mod input;
 mod integer;
 mod store;
-mod stream;
 
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 use volano_program::{BLOCK, EncodedRows, Encoding};
 
-use crate::isa::Core;
+use crate::{isa::Core, stream::Stream};
 use decoder::{AnyDecoder, Block};
 use factors::Factors;
 pub(crate) use factors::Widened;
 pub(crate) use input::{Inputs, Source, batches};
 pub(crate) use store::{Layout, Packed, Store};
-use stream::Strip;
 
 /// Tiles in a strip.
 pub(crate) const TILES: usize = 4;
@@ -139,7 +137,7 @@ impl<C: Core> Kernel<C> {
     pub fn multiply(
         &self,
         c: C,
-        strip: Strip<'_>,
+        strip: Stream<'_>,
         inputs: &Inputs,
         batch: &Range<usize>,
         widened: &mut Widened<C>,

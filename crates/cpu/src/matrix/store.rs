@@ -7,12 +7,13 @@ use volano_program::{
     BackendError, EncodedRows, Linear, LoadProgress, Matrix, Op, Program, WeightError,
 };
 
-use super::{Kernel, Strip, strip_rows};
+use super::{Kernel, strip_rows};
 use crate::{
     experts::feed_forwards,
     isa::Core,
     memory::reserve,
     pool::{Pool, lock},
+    stream::Stream,
 };
 
 /// Where each matrix that is multiplied goes. Tied ones go once.
@@ -99,9 +100,9 @@ impl<C: Core> Packed<'_, C> {
     }
 
     /// A strip, after which its thread reads from `next`.
-    pub fn strip(&self, strip: usize, next: *const u8) -> Strip<'_> {
+    pub fn strip(&self, strip: usize, next: *const u8) -> Stream<'_> {
         let size = self.place.strip_bytes;
-        Strip { bytes: &self.bytes[strip * size..][..size], next }
+        Stream { bytes: &self.bytes[strip * size..][..size], next }
     }
 }
 

@@ -1,33 +1,33 @@
-//! Fetching weights ahead of the kernel, from one strip into the next.
+//! Fetching memory ahead of a kernel that reads it in order.
 
 use crate::isa::{CACHE_LINE, Core};
 
-/// How far ahead of the kernel weights are fetched.
+/// About what a core can have in flight. Both less and more are slower.
 const READ_AHEAD_BYTES: usize = 7168;
 
-/// A strip's bytes, and where the thread will read once they end.
+/// Consecutive bytes, and where the thread will read once they end.
 #[derive(Clone, Copy)]
-pub(crate) struct Strip<'a> {
+pub(crate) struct Stream<'a> {
     pub bytes: &'a [u8],
     pub next: *const u8,
 }
 
-/// Weights to fetch. A burst would stall a decoder, so it fetches them a part at a time.
+/// Bytes to fetch. A burst would stall a kernel, so it fetches them a part at a time.
 #[derive(Clone, Copy)]
-pub(super) struct ReadAhead {
+pub(crate) struct ReadAhead {
     start: *const u8,
     bytes: usize,
-    /// The address at which the strip ends, until `start` has moved on to the `next`.
+    /// The address at which the stream ends, until `start` has moved on to the `next`.
     end: usize,
     next: *const u8,
 }
 
 impl ReadAhead {
-    /// What to fetch while working on the first `bytes` of `part` of a strip.
+    /// What to fetch while working on the first `bytes` of `part` of a stream.
     #[inline(always)]
-    pub fn new(strip: Strip<'_>, part: &[u8], bytes: usize) -> Self {
-        let end = strip.bytes.as_ptr_range().end.addr();
-        let mut ahead = Self { start: part.as_ptr(), bytes, end, next: strip.next };
+    pub fn new(stream: Stream<'_>, part: &[u8], bytes: usize) -> Self {
+        let end = stream.bytes.as_ptr_range().end.addr();
+        let mut ahead = Self { start: part.as_ptr(), bytes, end, next: stream.next };
         ahead.skip(READ_AHEAD_BYTES);
         ahead
     }
