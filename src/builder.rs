@@ -94,7 +94,8 @@ impl Builder {
     /// Picks the device, and fetches and checks the model's files, but loads no weights.
     pub fn open(self) -> Result<Opened, Error> {
         self.open_with(|model, progress| {
-            Checkpoint::open(model, |file| progress(Progress::Download(file)))
+            let report = |file| progress(Progress::Download(file));
+            Checkpoint::open(model, volano_models::check_family, report)
         })
     }
 

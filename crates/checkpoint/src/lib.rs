@@ -55,12 +55,16 @@ pub enum FileFormat {
 
 impl Checkpoint {
     /// Opens a folder, a GGUF file, or a hub name such as `org/repo` or `org/repo:Q4_K_M`.
-    /// `progress` hears of downloads.
-    pub fn open(model: &str, progress: impl FnMut(Download)) -> Result<Self, CheckpointError> {
+    /// `accept` can refuse a config before its weights are downloaded, which `progress` hears of.
+    pub fn open(
+        model: &str,
+        accept: impl Fn(&Config) -> Result<(), CheckpointError>,
+        progress: impl FnMut(Download),
+    ) -> Result<Self, CheckpointError> {
         if Path::new(model).exists() || !hub::is_name(model) {
             Self::open_path(model)
         } else {
-            Self::open_path(Hub::from_environment().fetch(model, progress)?)
+            Self::open_path(Hub::from_environment().fetch(model, accept, progress)?)
         }
     }
 

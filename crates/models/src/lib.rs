@@ -10,10 +10,10 @@ mod settings;
 
 use std::path::PathBuf;
 
-use volano_checkpoint::{Checkpoint, CheckpointError};
+use volano_checkpoint::{Checkpoint, CheckpointError, Config};
 use volano_program::{Program, ProgramError};
 
-use families::FAMILIES;
+use families::Family;
 
 /// A model that is ready for a device to load.
 #[derive(Clone, Debug)]
@@ -32,8 +32,6 @@ pub struct Model {
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum ModelError {
-    #[error("{path} is a {found} model, but Volano runs these families: {known}")]
-    UnknownFamily { path: PathBuf, found: String, known: String },
     #[error(
         "{path} has the tensor {tensor}, which its config leaves no place for; check the config"
     )]
@@ -55,16 +53,15 @@ pub enum ModelError {
 
 type Result<T, E = ModelError> = std::result::Result<T, E>;
 
+/// Refuses the config of a family that Volano does not run.
+pub fn check_family(config: &Config) -> Result<(), CheckpointError> {
+    Family::of(config).map(drop)
+}
+
 /// Checks the config and every tensor's shape and type. It reads norms and biases, and leaves the
 /// matrices for the device to read.
 pub fn build(checkpoint: &Checkpoint) -> Result<Model, ModelError> {
-    let found: String = checkpoint.config().require("model_type")?;
-    // The text model of a multimodal family has a type of its own.
-    let name = found.strip_suffix("_text").unwrap_or(&found);
-    let Some(family) = FAMILIES.into_iter().find(|family| family.name == name) else {
-        let known = FAMILIES.map(|family| family.name).join(", ");
-        return Err(ModelError::UnknownFamily { path: checkpoint.path().to_owned(), found, known });
-    };
+    let family = Family::of(checkpoint.config())?;
     let config = checkpoint.config().text_model()?.with_defaults(&(family.defaults)());
     let mut decoder = decoder::Decoder::start(checkpoint, &config, family)?;
     (family.layers)(&mut decoder, &config)?;

@@ -8,7 +8,8 @@ use crate::fixture::encode;
 #[test]
 #[ignore = "needs a download"]
 fn smollm2_gives_the_ids_of_transformers() {
-    let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| {}).unwrap();
+    let checkpoint =
+        Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| Ok(()), |_| {}).unwrap();
     let codec = Codec::new(&checkpoint.text().unwrap()).unwrap();
     let messages = [
         Message::system("Be brief."),

@@ -5,7 +5,7 @@ mod client;
 
 use std::{env, fs, path::PathBuf};
 
-use crate::{CheckpointError, choice::Choice, folder, gguf};
+use crate::{CheckpointError, Config, choice::Choice, folder, gguf};
 use cache::{Cache, Revision};
 use client::Client;
 
@@ -83,10 +83,12 @@ impl Hub {
     }
 
     /// The folder or GGUF file of `org/repo` or `org/repo:TAG`. A model that is wholly in the cache
-    /// is used as it is, without asking the hub for a newer one.
+    /// is used as it is, without asking the hub for a newer one. `accept` sees a folder's config
+    /// before its weights are downloaded.
     pub fn fetch(
         &self,
         model: &str,
+        accept: impl Fn(&Config) -> Result<(), CheckpointError>,
         mut progress: impl FnMut(Download),
     ) -> Result<PathBuf, CheckpointError> {
         let (repo, tag) = parse_name(model).ok_or(CheckpointError::NotFound(model.into()))?;
@@ -113,7 +115,12 @@ impl Hub {
         let path = gather(&cache, &revision, repo, tag, |name| {
             cache.fill(&revision, name, |partial, size| {
                 client.download(&revision.commit, name, size, partial, &mut progress)
-            })
+            })?;
+            // A config that is refused should not cost a download of the weights.
+            if name == folder::CONFIG {
+                accept(&folder::read_config(&cache.snapshot(&revision))?.0)?;
+            }
+            Ok(())
         })?;
         cache.set_main(&revision)?;
         Ok(path)
@@ -135,8 +142,6 @@ fn gather(
         return Ok(snapshot.join(first));
     }
     obtain(folder::CONFIG)?;
-    // A config that is refused should not cost a download of the weights.
-    folder::read_config(&snapshot)?;
     let whole = revision.files.contains_key(folder::WEIGHTS);
     if !whole {
         obtain(folder::INDEX)?;

@@ -149,6 +149,6 @@ fn a_file_that_shrinks_after_opening_is_an_error() {
 fn mistyped_paths_are_not_taken_for_hub_names() {
     for path in ["models/absent.gguf", "./absent", "/absent/model", "a/b/c", "absent", ""] {
         assert!(!Path::new(path).exists());
-        assert_says(Checkpoint::open(path, |_| {}), &[path, "does not exist"]);
+        assert_says(Checkpoint::open(path, |_| Ok(()), |_| {}), &[path, "does not exist"]);
     }
 }

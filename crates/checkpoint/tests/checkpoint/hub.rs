@@ -22,14 +22,14 @@ fn ggufs(names: &[&str]) -> MockHub {
 }
 
 fn fetch(mock: &MockHub, model: &str) -> Result<PathBuf, CheckpointError> {
-    mock.hub.fetch(model, |_| {})
+    mock.hub.fetch(model, |_| Ok(()), |_| {})
 }
 
 #[test]
 fn only_what_is_needed_is_fetched_and_only_once() {
     let mock = sharded();
     let mut reports = Vec::new();
-    let path = mock.hub.fetch("org/repo", |report| reports.push(report)).unwrap();
+    let path = mock.hub.fetch("org/repo", |_| Ok(()), |report| reports.push(report)).unwrap();
     assert_eq!(path, mock.hub.cache.join("models--org--repo/snapshots/c0ffee"));
     assert_eq!(Checkpoint::open_path(&path).unwrap().vector("w", 4).unwrap()[3], 4.0);
     let needed =
@@ -40,6 +40,14 @@ fn only_what_is_needed_is_fetched_and_only_once() {
 
     assert_eq!(fetch(&mock, "org/repo").unwrap(), path);
     assert_eq!(mock.state().requests, []);
+}
+
+#[test]
+fn a_refused_config_is_all_that_is_fetched() {
+    let mock = sharded();
+    let fetched = mock.hub.fetch("org/repo", |config| config.size("layers").map(drop), |_| {});
+    assert_says(fetched, &["layers"]);
+    assert_eq!(mock.downloads(), ["config.json@0"]);
 }
 
 #[test]

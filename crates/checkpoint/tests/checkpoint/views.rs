@@ -18,7 +18,11 @@ fn matrices(rows: usize, seed: u64) -> Vec<Matrix> {
         Grouped::affine(4, 64, Bf16),
         Grouped::zero_point(4, 128, F16),
         Grouped { code: Code::Fp4, group: 16, scale: Scale::Fp8, offset: Offset::None },
-        Grouped { scale: Scale::TwoLevel, offset: Offset::LikeScale, ..Grouped::affine(4, 32, F16) },
+        Grouped {
+            scale: Scale::TwoLevel,
+            offset: Offset::LikeScale,
+            ..Grouped::affine(4, 32, F16)
+        },
     ];
     let encodings = grouped.map(Encoding::Grouped).into_iter().chain([Encoding::Float(Bf16)]);
     encodings.map(|encoding| Matrix::random(rows, COLUMNS, encoding, 1.0, seed)).collect()

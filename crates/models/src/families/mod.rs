@@ -10,7 +10,7 @@ mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
 
-use volano_checkpoint::Config;
+use volano_checkpoint::{CheckpointError, Config};
 
 use crate::{Result, decoder::Decoder};
 
@@ -26,7 +26,19 @@ pub(crate) struct Family {
     pub layers: fn(&mut Decoder<'_>, &Config) -> Result<()>,
 }
 
-pub(crate) const FAMILIES: [Family; 12] = [
+impl Family {
+    pub fn of(config: &Config) -> Result<Self, CheckpointError> {
+        let found: String = config.require("model_type")?;
+        // The text model of a multimodal family has a type of its own.
+        let name = found.strip_suffix("_text").unwrap_or(&found);
+        FAMILIES.into_iter().find(|family| family.name == name).ok_or_else(|| {
+            let known = FAMILIES.map(|family| family.name).join(", ");
+            config.unsupported("model_type", format!("it runs these families: {known}"))
+        })
+    }
+}
+
+const FAMILIES: [Family; 12] = [
     gemma3::FAMILY,
     gemma4::FAMILY,
     gpt_oss::FAMILY,

@@ -12,7 +12,7 @@ fn refuses(family: &str, changes: Value, cause: &str) {
 
 #[test]
 fn unknown_families_and_rotary_types() {
-    refuses("llama", json!({ "model_type": "mamba" }), "mamba model, but Volano runs");
+    refuses("llama", json!({ "model_type": "mamba" }), r#"`model_type` is "mamba""#);
     refuses("llama", json!({ "model_type": null }), "`model_type` is missing");
     let dynamic = json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } });
     refuses("llama", dynamic, r#"`rope_scaling.type` is "dynamic""#);

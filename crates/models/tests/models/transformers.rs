@@ -171,7 +171,8 @@ fn mxfp4(device: &dyn Device, limit: Limit) {
 }
 
 fn real_model(device: &dyn Device) {
-    let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| {}).unwrap();
+    let checkpoint =
+        Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| Ok(()), |_| {}).unwrap();
     compare(device, &volano_models::build(&checkpoint).unwrap().program, "smollm2", Limit::Rounded);
 }
 
