@@ -49,7 +49,8 @@ impl Chat {
             prompt_logprobs: request.prompt_logprobs,
         })?;
         // A grammar counts the space that some vocabularies put before a reply's first word.
-        let starts_text = matches!(request.prompt, Prompt::Chat(_)) && !shape.constrained;
+        let starts_text =
+            matches!(&request.prompt, Prompt::Chat(chat) if !chat.continues) && !shape.constrained;
         let transcript = Transcript::new(tokenizer.clone(), shape, stops, end_tokens, starts_text);
         Ok(Reply::new(stream, transcript, prompt_tokens))
     }
@@ -64,7 +65,14 @@ impl Chat {
         request: &Request,
     ) -> Result<(Vec<TokenId>, Shape, Option<Grammar>), RequestError> {
         let (prompt, mut shape) = self.codec.prepare(&request.prompt, self.engine.context())?;
-        shape.constrained |= request.format != ResponseFormat::Text;
+        let has_format = request.format != ResponseFormat::Text;
+        // A grammar starts with the reply, and would not know of the text before it.
+        if matches!(&request.prompt, Prompt::Chat(chat) if chat.continues)
+            && (has_format || shape.must_call)
+        {
+            return Err(RequestError::ContinuedFormat);
+        }
+        shape.constrained |= has_format;
         let grammar =
             shape.constrained.then(|| self.compile(&shape, &request.format)).transpose()?;
         Ok((prompt, shape, grammar))
@@ -83,11 +91,6 @@ impl Chat {
     fn end_tokens(&self) -> Vec<TokenId> {
         let ids = self.codec.end_tokens().iter().copied();
         ids.filter(|&id| (id as usize) < self.engine.vocabulary()).collect()
-    }
-
-    /// How many tokens [`Self::submit`] would give the model for `prompt`.
-    pub fn count_tokens(&self, prompt: &Prompt) -> Result<usize, RequestError> {
-        Ok(self.codec.encode(prompt)?.len())
     }
 
     /// The model's tokenizer, template and defaults.

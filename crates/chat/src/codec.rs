@@ -1,8 +1,6 @@
 //! A model's text side: prompts to tokens, and which tokens end a turn.
 
-use std::collections::BTreeMap;
-
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Map;
 use volano_checkpoint::Text;
@@ -74,7 +72,21 @@ impl Codec {
         Ok(self.prepare(prompt, usize::MAX)?.0)
     }
 
-    /// Those tokens, and what the reply to them can hold, unless they are far beyond `context`.
+    /// Those tokens, unless there are more than `context`, which is found out quickly.
+    pub fn encode_within(
+        &self,
+        prompt: &Prompt,
+        context: usize,
+    ) -> Result<Vec<TokenId>, RequestError> {
+        let (ids, _) = self.prepare(prompt, context)?;
+        if ids.len() > context {
+            let tokens = ids.len();
+            return Err(volano_engine::RequestError::PromptTooLong { tokens, context }.into());
+        }
+        Ok(ids)
+    }
+
+    /// The tokens, and what the reply to them can hold, unless they are far beyond `context`.
     pub(crate) fn prepare(
         &self,
         prompt: &Prompt,
@@ -97,8 +109,8 @@ impl Codec {
     }
 
     /// Tokenizing tens of megabytes at once takes seconds and gigabytes, so text that is unlikely
-    /// to fit is first counted piece by piece, until it clearly does not.
-    fn refuse_flood(&self, text: &str, context: usize) -> Result<(), RequestError> {
+    /// to fit `context` is first counted piece by piece, and refused once it clearly does not.
+    pub fn refuse_flood(&self, text: &str, context: usize) -> Result<(), RequestError> {
         const PIECE_BYTES: usize = 64 << 10;
         /// More than the tokens that a cut adds.
         const SLACK: usize = 32;

@@ -10,6 +10,8 @@ use crate::{Event, RequestError};
 pub struct Conversation {
     /// Oldest first. Any order of roles will do: they are fitted to the model's template.
     pub messages: Vec<Message>,
+    /// Whether the reply goes on with the text of the last message, which is the assistant's.
+    pub continues: bool,
     /// What the model may call.
     pub tools: Vec<Tool>,
     /// Whether it must.
@@ -177,5 +179,14 @@ impl ToolCall {
         arguments: impl Into<String>,
     ) -> Self {
         Self { id: id.into(), name: name.into(), arguments: arguments.into() }
+    }
+
+    /// The arguments as an object. Ones that are not an object are put inside one, as they came.
+    pub fn object(&self) -> Value {
+        match serde_json::from_str(&self.arguments) {
+            Ok(object @ Value::Object(_)) => object,
+            _ if matches!(self.arguments.trim(), "" | "null") => json!({}),
+            _ => json!({ "malformed_arguments": self.arguments }),
+        }
     }
 }

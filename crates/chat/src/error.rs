@@ -32,6 +32,8 @@ pub enum TemplateError {
     OutOfFuel,
     #[error("there are no messages to answer")]
     NoMessages,
+    #[error("only a last message that is the assistant's, and has no tool calls, can be continued")]
+    NothingToContinue,
     #[error("the template variable `messages` comes from the conversation, and cannot be set")]
     MessagesVariable,
 }
@@ -60,6 +62,8 @@ pub enum RequestError {
     ToolName(String),
     #[error("the parameters of the tool {0:?} must be a JSON Schema object")]
     ToolSchema(String),
+    #[error("a reply that continues a message cannot have a format or a required call")]
+    ContinuedFormat,
     #[error("{field} cannot be enforced: {cause}")]
     Grammar { field: String, cause: String },
 }

@@ -1,9 +1,9 @@
 //! What a caller asks for.
 
 use serde_json::Value;
-use volano_program::{Sampling, TokenId};
+use volano_program::{Sampling, Sequence, TokenId};
 
-use crate::{Conversation, Message};
+use crate::{Conversation, Message, RequestError};
 
 /// A prompt, and how to answer it.
 #[derive(Clone, Debug, Default)]
@@ -106,6 +106,13 @@ pub struct SamplingOptions {
 }
 
 impl SamplingOptions {
+    /// Refuses a setting that is out of range for a model with this many tokens.
+    pub fn check(&self, vocabulary: usize) -> Result<(), RequestError> {
+        let sequence =
+            Sequence { sampling: self.over(&Sampling::default()), ..Sequence::default() };
+        Ok(sequence.validate(vocabulary).map_err(volano_engine::RequestError::from)?)
+    }
+
     pub(crate) fn over(&self, defaults: &Sampling) -> Sampling {
         Sampling {
             temperature: self.temperature.unwrap_or(defaults.temperature),

@@ -73,6 +73,7 @@ impl Shape {
         let channels = matches!(syntax.layout, Layout::Channels { .. });
         let reasoning = match template.thinking {
             None => Reasoning::Never,
+            Some(tags) if conversation.continues => Reasoning::Over(tags),
             Some(tags) if channels => Reasoning::Possible(tags),
             Some(tags) if prompt.trim_end().ends_with(tags.open) => Reasoning::Begun(tags),
             Some(tags) if prompt.trim_end().ends_with(tags.close) => Reasoning::Over(tags),
@@ -85,7 +86,10 @@ impl Shape {
             syntax,
             reasoning,
             must_call,
-            single_call: conversation.single_call || matches!(choice, ToolChoice::Named(_)),
+            // A model that never learnt to end its turn after a call would be forced into another.
+            single_call: conversation.single_call
+                || matches!(choice, ToolChoice::Named(_))
+                || (must_call && !template.knows_tools()),
             forbids_calls,
             constrained: must_call
                 || tools.iter().any(|tool| tool.strict)

@@ -49,7 +49,11 @@ impl<'a> Field<'a> {
     }
 
     pub fn optional<T: Deserialize<'a>>(&self) -> Result<Option<T>, Failure> {
-        Option::deserialize(self.value()?)
+        let value = self.value()?;
+        // Settings that went through a slider or a float come as `40.0`.
+        let whole = value.as_f64().filter(|&number| number == number as i32 as f64);
+        Option::deserialize(value)
+            .or_else(|cause| Option::deserialize(Value::from(whole.ok_or(cause)? as i32)))
             .map_err(|cause| self.invalid(format_args!("is not valid: {cause}")))
     }
 

@@ -144,7 +144,7 @@ impl Turn {
         let Self { mut message, results } = self;
         let calls = message.tool_calls.drain(..);
         let calls: Vec<_> =
-            calls.map(|call| hermes::call(&call.name, &arguments(&call).to_string())).collect();
+            calls.map(|call| hermes::call(&call.name, &call.object().to_string())).collect();
         append(&mut message.content, &calls.join("\n"));
         fitted.push(message);
         let results: Vec<_> = results.iter().flatten().map(|text| hermes::result(text)).collect();
@@ -257,17 +257,8 @@ pub(super) fn message_json(message: &Message, able: &Abilities) -> Value {
 }
 
 pub(super) fn call_json(call: &ToolCall) -> Value {
-    let function = json!({ "name": call.name, "arguments": arguments(call) });
+    let function = json!({ "name": call.name, "arguments": call.object() });
     json!({ "id": call.id, "type": "function", "function": function })
-}
-
-/// Templates need an object. Arguments that are not one are shown inside one, as they came.
-fn arguments(call: &ToolCall) -> Value {
-    match serde_json::from_str(&call.arguments) {
-        Ok(object @ Value::Object(_)) => object,
-        _ if matches!(call.arguments.trim(), "" | "null") => json!({}),
-        _ => json!({ "malformed_arguments": call.arguments }),
-    }
 }
 
 pub(super) fn tool_json(tool: &Tool) -> Value {

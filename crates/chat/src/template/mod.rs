@@ -12,7 +12,7 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::syntax::{Layout, Syntax, Thinking, hermes};
 use crate::tokenizer::Controls;
-use crate::{Conversation, Message, TemplateError};
+use crate::{Conversation, Message, Role, TemplateError};
 use abilities::Abilities;
 
 const NAME: &str = "chat template";
@@ -65,8 +65,16 @@ impl Template {
         self.abilities.syntax.unwrap_or(&hermes::SYNTAX)
     }
 
+    /// Whether it has a syntax of its own for tools.
+    pub fn knows_tools(&self) -> bool {
+        self.abilities.syntax.is_some()
+    }
+
     /// The prompt, in which all that came from `conversation` is guarded.
     pub fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
+        if conversation.continues {
+            return self.render_unfinished(conversation.clone());
+        }
         if conversation.messages.is_empty() {
             return Err(TemplateError::NoMessages);
         }
@@ -76,7 +84,7 @@ impl Template {
         let variables = self.variables(conversation);
         let mut tools: Vec<_> = conversation.tools.iter().map(history::tool_json).collect();
         let messages = history::fit(&conversation.messages, &tools, &self.abilities, self.thinking);
-        if self.abilities.syntax.is_none() {
+        if !self.knows_tools() {
             tools.clear();
         }
         let run = |messages: &[Message], tools: &[Json]| {
@@ -104,6 +112,22 @@ impl Template {
             prompt.extend(["\n", tags.close, "\n\n"]);
         }
         Ok(prompt)
+    }
+
+    /// The template writes the last message whole, and the prompt ends where its text does.
+    fn render_unfinished(&self, mut conversation: Conversation) -> Result<String, TemplateError> {
+        let mut turn = conversation.messages.iter().rev().take_while(|m| m.role == Role::Assistant);
+        let has_calls = turn.any(|message| !message.tool_calls.is_empty());
+        let last = conversation.messages.last_mut();
+        let last = last.filter(|last| last.role == Role::Assistant && !has_calls);
+        let mark = fastrand::u128(..).to_string();
+        last.ok_or(TemplateError::NothingToContinue)?.content.push_str(&mark);
+        conversation.continues = false;
+        conversation.variables.insert("add_generation_prompt".to_owned(), false.into());
+        match self.render(&conversation)?.split_once(&mark) {
+            Some((prompt, _)) => Ok(prompt.to_owned()),
+            None => Err(TemplateError::Render("it leaves out the last message".to_owned())),
+        }
     }
 
     /// Whether `conversation` asks for no reasoning, and the template has no way to say so.

@@ -1,5 +1,5 @@
 use serde_json::json;
-use volano_chat::{Event, FinishReason, Request, ToolChoice};
+use volano_chat::{Event, FinishReason, Message, Request, ToolChoice};
 
 use crate::families::*;
 use crate::fixture::*;
@@ -173,4 +173,28 @@ fn tags_are_banned_once_reasoning_is_over_and_calls_when_forbidden() {
     assert_eq!(greedy(auto(), "<think>a</think>b<think></think>"), "b\0\0");
     assert_eq!(greedy(asking(|c| c.thinking = Some(false)), "<think>a"), "\0a");
     assert_eq!(greedy(choosing(ToolChoice::None), "<tool_call>a"), "\0a");
+}
+
+#[test]
+fn a_model_that_was_only_told_of_calls_is_forced_to_make_one() {
+    let (request, twice) = (choosing(ToolChoice::Required), format!("{NOW}\n{NOW}"));
+    for (family, count) in [(HERMES, 2), (TOOLLESS, 1)] {
+        let model = family.model();
+        let (message, finish) = answer(&model, &request, &script(&model, &twice));
+        assert_eq!((message.tool_calls.len(), finish.reason), (count, FinishReason::ToolCalls));
+    }
+}
+
+#[test]
+fn a_continued_message_goes_on_as_text() {
+    let request = asking(|c| {
+        c.messages.push(Message::assistant("It is <|close|> "));
+        c.continues = true;
+    });
+    for (family, _) in EDITS {
+        let prompt = family.model().chat.codec().encode(&request.prompt).unwrap();
+        assert!(prompt.ends_with(&bytes("assistant:It is <|close|> ")), "{family:?}");
+        let (message, _) = family.parse(&request, " so.");
+        assert_eq!((&*message.reasoning, &*message.content), ("", " so."));
+    }
 }

@@ -71,7 +71,7 @@ impl Scripted {
 
     /// Submits `request`, to which the model would like to reply with `script`.
     pub fn submit(&self, request: &Request, script: &[TokenId]) -> Result<Reply, RequestError> {
-        let mut favourites = vec![None; self.chat.count_tokens(&request.prompt)?];
+        let mut favourites = vec![None; self.chat.codec().encode(&request.prompt)?.len()];
         favourites.extend(script.iter().copied().map(Some));
         *self.favourites.lock().unwrap() = favourites;
         self.chat.submit(request)

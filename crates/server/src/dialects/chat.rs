@@ -8,6 +8,8 @@ use super::choices::{Batch, Style, spelling};
 use super::{content, options};
 use crate::{failure::Failure, field::Field};
 
+const GENERATION_PROMPT: &str = "add_generation_prompt";
+
 #[derive(Clone)]
 pub struct ChatStyle {
     logprobs: bool,
@@ -20,7 +22,7 @@ impl Style for ChatStyle {
     const PROMPT_IDS_IN_CHOICE: bool = false;
 
     fn read(body: &Field<'_>, _: &Chat) -> Result<Batch<Self>, Failure> {
-        body.forbid(&["audio", "web_search_options"], "")?;
+        body.forbid(&["audio", "echo", "web_search_options"], "")?;
         let settings = Request {
             top_logprobs: body.get("top_logprobs").or_default()?,
             ..options::request(body, &body.get("response_format"))?
@@ -88,11 +90,19 @@ fn written(call: &ToolCall) -> Value {
 pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
     body.forbid(&["functions"], "; use `tools`")?;
     let effort = body.get("reasoning_effort").or(body.get("reasoning").get("effort"));
-    Ok(Conversation {
+    content::refuse_new_media(&body.get("messages"))?;
+    let mut conversation = Conversation {
         messages: body.get("messages").items()?.map(|m| message(&m)).collect::<Result<_, _>>()?,
+        continues: body.get("continue_final_message").or_default()?,
         tools: body.get("tools").items()?.map(|t| tool(&t)).collect::<Result<_, _>>()?,
         ..options::conversation(body, &effort)?
-    })
+    };
+    conversation.thinking =
+        body.get("reasoning").get("enabled").optional()?.or(conversation.thinking);
+    if let Some(opens_reply) = body.get(GENERATION_PROMPT).optional::<bool>()? {
+        conversation.variables.insert(GENERATION_PROMPT.to_owned(), opens_reply.into());
+    }
+    Ok(conversation)
 }
 
 fn tool(tool: &Field<'_>) -> Result<volano_chat::Tool, Failure> {
@@ -103,6 +113,7 @@ fn tool(tool: &Field<'_>) -> Result<volano_chat::Tool, Failure> {
 }
 
 fn message(message: &Field<'_>) -> Result<Message, Failure> {
+    message.forbid(&["function_call"], "; use `tool_calls`")?;
     let call = |call: Field<'_>| {
         let function = call.get("function");
         content::call(&call.get("id"), function.get("name").required()?, &function.get("arguments"))

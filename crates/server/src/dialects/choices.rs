@@ -71,8 +71,8 @@ impl<S: Style> Dialect for Choices<S> {
         check_count(batch.len().saturating_mul(samples), chat)?;
         let (mut prompts, mut choices) = (Vec::new(), Vec::new());
         for (prompt, style) in batch {
-            let prompt_ids = returns_ids.then(|| chat.codec().encode(&prompt).map(Arc::from));
-            let prompt_ids = prompt_ids.transpose()?;
+            let encode = || chat.codec().encode_within(&prompt, chat.engine().context());
+            let prompt_ids = returns_ids.then(encode).transpose()?.map(Arc::from);
             choices.extend((0..samples).map(|_| Choice {
                 style: style.clone(),
                 message: Message::default(),

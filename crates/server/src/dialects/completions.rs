@@ -47,13 +47,14 @@ impl Style for TextStyle {
             settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         }
         let read = |prompt| {
+            let encode = || chat.codec().encode_within(&prompt, chat.engine().context());
+            let ids = echoes.then(encode).transpose()?.unwrap_or_default();
             let echo = match &prompt {
                 Prompt::Raw(text) if echoes => text.as_str().into(),
                 Prompt::Tokens(ids) if echoes => tokens::decode(ids, chat)?.into(),
                 _ => Arc::default(),
             };
-            let ids = settings.prompt_logprobs.then(|| chat.codec().encode(&prompt)).transpose()?;
-            let unscored = ids.and_then(|ids| ids.first().copied());
+            let unscored = ids.first().copied().filter(|_| settings.prompt_logprobs);
             let style = Self { echo, logprobs: logprobs.is_some(), unscored, covered: (0, 0) };
             Ok((prompt, style))
         };

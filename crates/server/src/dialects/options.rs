@@ -12,13 +12,13 @@ use crate::{failure::Failure, field::Field};
 const UNSUPPORTED: [&str; 11] = [
     "allowed_token_ids",
     "bad_words",
-    "continue_final_message",
     "grammar",
     "include_stop_str_in_output",
     "json_schema",
     "min_tokens",
     "prompt_logprobs",
     "stop_token_ids",
+    "structural_tag",
     "truncate_prompt_tokens",
     "use_beam_search",
 ];
@@ -26,6 +26,7 @@ const UNSUPPORTED: [&str; 11] = [
 /// A request with everything but its prompt. `format` is the dialect's own field for that.
 pub fn request(body: &Field<'_>, format: &Field<'_>) -> Result<Request, Failure> {
     body.forbid(&UNSUPPORTED, "")?;
+    body.get("structured_outputs").forbid(&["structural_tag"], "")?;
     let max_tokens = body.get("max_completion_tokens").or(body.get("max_output_tokens"));
     let stop = body.get("stop").or(body.get("stop_sequences"));
     Ok(Request {
@@ -78,6 +79,7 @@ fn one_format(body: &Field<'_>, vendors: &Field<'_>) -> Result<ResponseFormat, F
             "json_object" => ResponseFormat::JsonObject,
             "regex" => ResponseFormat::Regex(field.required()?),
             "grammar" => ResponseFormat::Lark(field.required()?),
+            _ if field.items()?.next().is_none() => return Err(field.invalid("must not be empty")),
             _ => {
                 let choices = field.required::<Vec<&str>>()?.into_iter();
                 let quoted: Vec<_> = choices.map(|text| Value::from(text).to_string()).collect();

@@ -215,6 +215,16 @@ fn a_mistake_is_reported_with_its_path() {
         (json!({"max_tokens": -2}), "max_tokens"),
         (json!({"n": 0}), "n"),
         (json!({"min_tokens": 5}), "min_tokens"),
+        (json!({"top_k": 1.5}), "top_k"),
+        (json!({"guided_choice": []}), "guided_choice"),
+        (
+            json!({"structured_outputs": {"structural_tag": "x"}}),
+            "structured_outputs.structural_tag",
+        ),
+        (
+            json!({"messages": [{"role": "assistant", "function_call": {}}]}),
+            "messages[0].function_call",
+        ),
         (json!({"stream_options": true}), "stream_options"),
         (json!({"response_format": {"type": "yaml"}}), "response_format"),
         (json!({"tools": [{"type": "function", "function": {}}]}), "tools[0].function.name"),
@@ -233,4 +243,19 @@ fn a_mistake_is_reported_with_its_path() {
     }
     let customary = json!({"top_k": -1, "seed": -1, "max_tokens": -1, "logit_bias": {"72": -100}});
     assert!(!answer(&server, &ask(with(customary, json!({"stop": "!"})))).0.contains('H'));
+}
+
+#[test]
+fn other_servers_settings_shape_the_prompt() {
+    let server = Running::saying("Hi");
+    let started =
+        json!([{"role": "user", "content": "Go"}, {"role": "assistant", "content": "So"}]);
+    for (more, ending) in [
+        (json!({"messages": started, "continue_final_message": true}), "assistant\nSo"),
+        (json!({"messages": started, "add_generation_prompt": false}), "So<|im_end|>\n"),
+        (json!({"reasoning": {"enabled": false}, "top_k": 40.0}), "</think>\n\n"),
+    ] {
+        server.whole(CHAT, &ask(more));
+        assert!(server.heard().ends_with(ending), "{}", server.heard());
+    }
 }

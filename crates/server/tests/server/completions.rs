@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::client::{COMPLETIONS, Running, joined};
+use crate::client::{COMPLETIONS, MESSAGES, Running, asking, joined};
 use crate::scripted::{BOS, END};
 
 #[test]
@@ -92,4 +92,23 @@ fn the_tokenizer_is_served_under_both_sets_of_names() {
     let info = server.get("/tokenizer_info").expect(200);
     assert_eq!((&info["eos_token"], &info["pad_token"]), (&json!("<|im_end|>"), &Value::Null));
     assert_eq!(info["chat_template"], include_str!("template.jinja"));
+}
+
+#[test]
+fn a_flood_of_text_is_never_tokenized_whole() {
+    let server = Running::saying("Hi");
+    let text = "a ".repeat(9 << 20);
+    for more in [json!({"echo": true, "logprobs": 1}), json!({"return_token_ids": true})] {
+        let error = server.post(COMPLETIONS, &asking(COMPLETIONS, &text, more)).expect(400);
+        let message = error["error"]["message"].as_str().unwrap();
+        assert!(message.contains("at least 65504;"), "{message}");
+    }
+    let counted = asking(MESSAGES, &text, json!({}));
+    for (route, body) in
+        [("/tokenize", json!({"prompt": text})), ("/v1/messages/count_tokens", counted)]
+    {
+        let error = server.post(route, &body).expect(400);
+        assert_eq!(error["error"]["message"], "there are more tokens than the limit of 1048576");
+    }
+    assert_eq!(server.whole("/tokenize", &json!({"content": &text[..5000]}))["count"], 5000);
 }

@@ -123,9 +123,6 @@ fn errors_have_anthropic_s_shape_and_words() {
     let expected = json!({"type": "invalid_request_error", "message": message});
     assert_eq!(error, json!({"type": "error", "error": expected}));
 
-    let prefill = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]);
-    server.post(MESSAGES, &json!({"messages": prefill})).expect(400);
-
     let image = json!({"type": "image", "source": {"type": "base64", "data": "AA=="}});
     let result = json!({"type": "tool_result", "tool_use_id": "a", "content": [image]});
     let body = json!({"messages": [{"role": "user", "content": [result]}]});
@@ -133,4 +130,51 @@ fn errors_have_anthropic_s_shape_and_words() {
     let message =
         "`messages[0].content[0].content[0]` is an image, but this server reads only text";
     assert_eq!(error["error"]["message"], message);
+}
+
+#[test]
+fn the_assistant_s_last_message_is_continued() {
+    let server = Running::saying(" Paris.");
+    let after = |content: Value, more| {
+        let last = json!({"role": "assistant", "content": content});
+        with(json!({"messages": [{"role": "user", "content": "Where?"}, last]}), more)
+    };
+    let reply = server.whole(MESSAGES, &after(json!("It is in"), json!({})));
+    assert_eq!(reply["content"], json!([{"type": "text", "text": " Paris."}]));
+    assert!(server.heard().ends_with("<|im_start|>assistant\nIt is in"), "{}", server.heard());
+
+    server.whole(MESSAGES, &after(json!(""), json!({})));
+    assert!(
+        server
+            .heard()
+            .ends_with("Where?<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
+    );
+
+    let call = json!([{"type": "tool_use", "id": "a", "name": "read", "input": {}}]);
+    server.post(MESSAGES, &after(call, json!({}))).expect(400);
+    server.post(MESSAGES, &after(json!("{"), json!({"guided_json_object": true}))).expect(400);
+}
+
+#[test]
+fn a_refused_image_does_not_spoil_later_turns() {
+    let server = Running::saying("Hi");
+    let image = json!({"type": "image", "source": {"type": "base64", "data": "AA=="}});
+    let result = json!({"type": "tool_result", "tool_use_id": "a", "content": [image]});
+    let user = |content: Value| json!({"role": "user", "content": content});
+    for messages in [
+        json!([user(json!([image])), user(json!("Never mind."))]),
+        json!([user(json!([result, {"type": "text", "text": "Never mind."}]))]),
+    ] {
+        server.whole(MESSAGES, &json!({"messages": messages}));
+        assert!(server.heard().contains("[Here was an image, which this model cannot read.]"));
+    }
+}
+
+#[test]
+fn arguments_that_are_not_json_reach_the_client() {
+    let server = Running::saying(
+        "<tool_call>\n{\"name\": \"read\", \"arguments\": {path: 1}}\n</tool_call>",
+    );
+    let reply = server.whole(MESSAGES, &ask(json!({})));
+    assert_eq!(reply["content"][0]["input"], json!({"malformed_arguments": "{path: 1}"}));
 }

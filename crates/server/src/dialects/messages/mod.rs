@@ -2,19 +2,20 @@
 
 mod request;
 
-use serde_json::{Map, Value, json};
-use volano_chat::{Chat, Event, FinishReason, Prompt, Role};
+use serde_json::{Value, json};
+use volano_chat::{Chat, Event, FinishReason, Prompt, ToolCall};
 
-use super::blocks::{Block, Blocks, Change, Kind};
+use super::blocks::{Block, Blocks, Change, Kind, State};
 use super::{fresh_id, options};
 use crate::exchange::{Dialect, Order};
-use crate::{failure::Failure, field::Field, sse::Sse};
+use crate::{failure::Failure, field::Field, sse::Sse, tokens};
 
 /// Clients keep only reasoning that is signed. Nothing checks this when it comes back.
 const SIGNATURE: &str = "dm9sYW5v";
 
 pub fn count_tokens(body: &Field<'_>, chat: &Chat) -> Result<Value, Failure> {
-    Ok(json!({"input_tokens": chat.count_tokens(&Prompt::Chat(request::conversation(body)?))?}))
+    let prompt = Prompt::Chat(request::conversation(body)?);
+    Ok(json!({"input_tokens": tokens::encode(&prompt, chat)?.len()}))
 }
 
 pub struct Messages {
@@ -27,12 +28,7 @@ pub struct Messages {
 impl Dialect for Messages {
     fn read(body: &Field<'_>, model: &str, _: &Chat) -> Result<(Order, Self), Failure> {
         let format = body.get("output_config").get("format").or(body.get("output_format"));
-        let conversation = request::conversation(body)?;
-        if conversation.messages.last().is_some_and(|last| last.role == Role::Assistant) {
-            let problem = "ends with the assistant's, but continuing a message is not supported";
-            return Err(body.get("messages").invalid(problem));
-        }
-        let order = Order::single(conversation, options::request(body, &format)?);
+        let order = Order::single(request::conversation(body)?, options::request(body, &format)?);
         let (id, model) = (fresh_id("msg_"), model.to_owned());
         Ok((order, Self { id, model, prompt_tokens: 0, blocks: Blocks::default() }))
     }
@@ -131,8 +127,10 @@ fn written(block: &Block, signature: &str) -> Value {
         }
         Kind::Text => json!({"type": "text", "text": block.text}),
         Kind::Call { id, name } => {
-            // Only a call that has just begun, or was cut short, has no object yet.
-            let input: Map<_, _> = serde_json::from_str(&block.text).unwrap_or_default();
+            let input = match block.state {
+                State::Complete => ToolCall::new(id, name, &block.text).object(),
+                State::Open | State::CutShort => json!({}),
+            };
             json!({"type": "tool_use", "id": id, "name": name, "input": input})
         }
     }

@@ -29,9 +29,13 @@ pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
         None => &system,
     };
     conversation.messages.extend((!system.is_empty()).then(|| Message::system(system)));
+    content::refuse_new_media(&body.get("messages"))?;
     for message in body.get("messages").items()? {
         add(&message, &mut conversation.messages)?;
     }
+    conversation.messages.pop_if(|last| *last == Message::assistant(""));
+    conversation.continues =
+        conversation.messages.last().is_some_and(|m| m.role == Role::Assistant);
     Ok(conversation)
 }
 

@@ -7,10 +7,15 @@ use crate::dialects::{content, options};
 use crate::{exchange::Order, failure::Failure, field::Field};
 
 const STATELESS: &str = ", since nothing is stored; send the whole history, with `store` false";
+const NO_LOGPROBS: &str = " here; Chat Completions has log probabilities";
 
 pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
     body.forbid(&["previous_response_id", "conversation", "prompt", "background"], STATELESS)?;
-    body.forbid(&["top_logprobs"], " here; Chat Completions has log probabilities")?;
+    body.forbid(&["top_logprobs"], NO_LOGPROBS)?;
+    let is_logprobs = |item: &Field<'_>| item.as_text() == Some("message.output_text.logprobs");
+    if let Some(item) = body.get("include").items()?.find(is_logprobs) {
+        return Err(item.invalid(format_args!("is not supported{NO_LOGPROBS}")));
+    }
     let mut effort = body.get("reasoning").get("effort");
     let mut format = body.get("text").get("format");
     let mut catalogue = Catalogue::default();
@@ -23,6 +28,7 @@ pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
     if let Some(text) = input.as_text() {
         messages.push(Message::user(text));
     } else {
+        content::refuse_new_media(&input)?;
         for item in input.items()? {
             match item.get("type").optional()?.unwrap_or("message") {
                 // For most of OpenAI's model names, Codex declares all its tools this way.
