@@ -80,6 +80,7 @@ fn a_model_too_large_for_memory() {
 fn a_prompt_longer_than_the_context() {
     let ran = Scratch::new().run(&["--raw", &"x".repeat(300)]);
     ran.assert_refused(&["300 tokens", "holds 256", "--context"]);
+    assert!(!ran.stderr.contains("running on"), "it loaded the weights first");
 }
 
 #[test]
@@ -92,7 +93,9 @@ fn settings_that_cannot_be_honoured() {
         ("--temperature", "-1", "temperature is -1"),
         ("--logit-bias", "96=1", "vocabulary of 96"),
     ] {
-        model.run(&["Hi", flag, value]).assert_refused(&[phrase]);
+        let ran = model.run(&["Hi", flag, value]);
+        ran.assert_refused(&[phrase]);
+        assert!(!ran.stderr.contains("running on"), "it loaded the weights first");
     }
 }
 

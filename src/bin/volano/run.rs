@@ -5,7 +5,9 @@ use std::{
     sync::atomic::AtomicBool,
 };
 
-use volano::{Conversation, Message, Prompt, Request, SamplingOptions, TokenId};
+use volano::{
+    Codec, Conversation, Error, Message, Opened, Prompt, Request, SamplingOptions, TokenId,
+};
 
 use crate::{Failure, interactive, loading::Loading, note, reply};
 
@@ -78,7 +80,9 @@ impl Run {
         if prompt.as_deref() == Some("") {
             return Err(Failure::EmptyPrompt);
         }
-        let model = self.loading.builder().sequences(1).load()?;
+        let opened = self.loading.builder().sequences(1).open()?;
+        self.check(&opened, prompt.as_deref().unwrap_or_default())?;
+        let model = opened.load()?;
         let context = model.plan().capacity.context;
         note(format_args!("running on {}, with a context of {context} tokens", model.device()));
         if model.codec().sampling().is_greedy() && self.sampling.needs_a_temperature() {
@@ -94,6 +98,18 @@ impl Run {
             }
             None => interactive::chat(&model, |history, line| self.request(history, line)),
         }
+    }
+
+    /// Refuses what it can before anyone has waited for the weights.
+    fn check(&self, model: &Opened, text: &str) -> Result<(), Error> {
+        let request = self.request(&[], text);
+        request.sampling.check(model.program().vocabulary())?;
+        let context = model.plan()?.capacity.context;
+        // Text with fewer bytes is likely to fit, and need not wait for the tokenizer.
+        if text.len() > context {
+            Codec::new(&model.checkpoint().text()?)?.encode_within(&request.prompt, context)?;
+        }
+        Ok(())
     }
 
     /// The request that answers `text`. Raw text has no history.
