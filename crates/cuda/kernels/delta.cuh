@@ -55,7 +55,7 @@ INLINE u32 column_of(u32 head, u32 channel) {
 }
 
 // One channel of the convolution.
-struct Filter {
+struct alignas(16) Filter {
   u32 column;
   float taps[TAPS], history[HISTORY];
 

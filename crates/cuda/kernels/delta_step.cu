@@ -9,9 +9,16 @@ constexpr u32 THREADS = 2 * PADDED_VALUE, TURNS = divide_up(CHANNELS, THREADS), 
 INLINE float dot(float4 a, float4 b, float sum) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum)))); }
 
 struct Recurrence {
-  const u32 element = threadIdx.x / 2, part = threadIdx.x % 2;
+  const u32 element = threadIdx.x / 32 * 16 + threadIdx.x % 16, part = threadIdx.x / 16 % 2;
   float4 matrix[QUADS];
-  Filter filters[TURNS];
+
+  static INLINE float with_other_part(float x) { return x + __shfl_xor_sync(ALL_LANES, x, 16); }
+
+  // The matrix leaves no registers for these.
+  static INLINE Filter& filter(u32 turn) {
+    __shared__ Filter filters[TURNS][THREADS];
+    return filters[turn][threadIdx.x];
+  }
 
   static INLINE u32 channel(u32 turn) { return min(turn * THREADS + threadIdx.x, CHANNELS - 1); }
   static INLINE bool owns(u32 turn) { return turn * THREADS + threadIdx.x < CHANNELS; }
@@ -19,8 +26,8 @@ struct Recurrence {
   INLINE void load(const Layer& layer, u32 head, const State& state, bool is_new) {
     UNROLL for (u32 quad = 0; quad < QUADS; quad++) matrix[quad] = is_new ? float4{} : state.matrix[2 * quad + part][element];
     UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-      filters[turn].start(layer, head, channel(turn));
-      UNROLL for (u32 i = 0; i < HISTORY; i++) filters[turn].history[i] = is_new ? 0.f : state.inputs[i][channel(turn)];
+      filter(turn).start(layer, head, channel(turn));
+      UNROLL for (u32 i = 0; i < HISTORY; i++) filter(turn).history[i] = is_new ? 0.f : state.inputs[i][channel(turn)];
     }
   }
 
@@ -28,7 +35,7 @@ struct Recurrence {
     UNROLL for (u32 quad = 0; quad < QUADS; quad++) state.matrix[2 * quad + part][element] = matrix[quad];
     UNROLL for (u32 turn = 0; turn < TURNS; turn++)
       UNROLL for (u32 i = 0; i < HISTORY; i++)
-        if (owns(turn)) state.inputs[i][channel(turn)] = filters[turn].history[i];
+        if (owns(turn)) state.inputs[i][channel(turn)] = filter(turn).history[i];
   }
 
   // Takes in one position, and returns what the matrix then recalls for its query, with the sum of
@@ -37,7 +44,7 @@ struct Recurrence {
     __shared__ float4 convolved[CHANNELS / 4];
     __shared__ float squares[THREADS / 32];
     UNROLL for (u32 turn = 0; turn < TURNS; turn++)
-      if (owns(turn)) reinterpret_cast<float*>(convolved)[channel(turn)] = filters[turn](inputs[turn]);
+      if (owns(turn)) reinterpret_cast<float*>(convolved)[channel(turn)] = filter(turn)(inputs[turn]);
     __syncthreads();
 
     const float4 *queries = convolved, *keys = convolved + KEY_CHANNEL / 4;
@@ -49,7 +56,7 @@ struct Recurrence {
     UNROLL for (u32 quad = 0; quad < QUADS; quad++) for_key[quad % 2] = dot(matrix[quad], keys[2 * quad + part], for_key[quad % 2]);
 
     const float decay = __expf(gates.y), value = reinterpret_cast<float*>(convolved)[VALUE_CHANNEL + element];
-    const float change = (value - decay * key_scale * warp_reduce<2>(for_key[0] + for_key[1], Sum{})) * gates.x * key_scale;
+    const float change = (value - decay * key_scale * with_other_part(for_key[0] + for_key[1])) * gates.x * key_scale;
     // Without this the compiler keeps the keys from the first pass, and runs out of registers.
     __syncwarp();
     UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
@@ -57,7 +64,7 @@ struct Recurrence {
       matrix[quad] = {fmaf(change, k.x, decay * m.x), fmaf(change, k.y, decay * m.y), fmaf(change, k.z, decay * m.z), fmaf(change, k.w, decay * m.w)};
       for_query[quad % 2] = dot(matrix[quad], queries[2 * quad + part], for_query[quad % 2]);
     }
-    const float recalled = query_scale * warp_reduce<2>(for_query[0] + for_query[1], Sum{});
+    const float recalled = query_scale * with_other_part(for_query[0] + for_query[1]);
 
     squares[threadIdx.x / 32] = warp_reduce(part == 0 ? recalled * recalled : 0.f, Sum{});
     __syncthreads();
@@ -79,7 +86,7 @@ INLINE void run_row(Recurrence& recurrence, const Layer& layer, const Sink& sink
     const u32 token = first_token + index;
     float inputs[TURNS];
     UNROLL for (u32 turn = 0; turn < TURNS; turn++)
-      inputs[turn] = index < 0 ? __ldcg(&state.inputs[HISTORY + accepted + index][Recurrence::channel(turn)]) : layer.read(token, recurrence.filters[turn].column);
+      inputs[turn] = index < 0 ? __ldcg(&state.inputs[HISTORY + accepted + index][Recurrence::channel(turn)]) : layer.read(token, recurrence.filter(turn).column);
     const float gate = layer.read(token, writes && index >= 0 ? GATES_AT + head * VALUE_WIDTH + recurrence.element : NONE);
     const float2 gates = index < 0 ? __ldcg(&state.draft_gates[accepted + index]) : layer.gates(token, head);
     const float2 recalled = recurrence.advance(inputs, gates);

@@ -6,15 +6,26 @@
 
 constexpr u32 GROUPS = TOKENS / 8, PANEL_BYTES = TOKENS * PANEL_ROW_BYTES;
 
+// Multiplies as many quarters of a large block as hold its `used` groups of tokens.
+template <u32 COUNT = GROUPS> INLINE void multiply_span(float (&sums)[GROUPS][4], u32 used, const Fragment (&fragments)[4], u32 panel) {
+  if constexpr (GROUPS >= 8 && COUNT > GROUPS / 4)
+    if (used <= COUNT - GROUPS / 4) return multiply_span<COUNT - GROUPS / 4>(sums, used, fragments, panel);
+  auto& first = reinterpret_cast<float(&)[COUNT][4]>(sums);
+  GroupUnit::begin();
+  UNROLL for (int step = 0; step < 4; step++) GroupUnit::multiply(first, fragments[step], panel, PANEL_GROUP_BYTES, 16 * step);
+  GroupUnit::finish(first);
+}
+
 // Where the sums of a job's slices meet.
 struct Meeting {
   float4* partials;
   u32* arrivals;
 
   // For the warp that comes last, it is true and adds up all slices in order.
-  INLINE bool gather(float (&sums)[GROUPS][4], u32 job, u32 own_slice, u32 slices) const {
+  INLINE bool gather(float (&sums)[GROUPS][4], u32 used, u32 job, u32 own_slice, u32 slices) const {
     auto partial = [&](u32 slice, u32 group) { return partials + ((job * slices + slice) * GROUPS + group) * 32 + lane_index(); };
-    UNROLL for (u32 group = 0; group < GROUPS; group++) __stcg(partial(own_slice, group), to_vector(sums[group]));
+    UNROLL for (u32 group = 0; group < GROUPS; group++)
+      if (group < used) __stcg(partial(own_slice, group), to_vector(sums[group]));
     __syncwarp();
     if (!__any_sync(ALL_LANES, lane_index() == 0 && arrives_last(arrivals + job, slices))) return false;
     __syncwarp();
@@ -25,7 +36,7 @@ struct Meeting {
     NO_UNROLL for (u32 first = 0; first < slices; first += BATCH) {
       float4 batch[BATCH][GROUPS];
       UNROLL for (u32 i = 0; i < BATCH; i++)
-        UNROLL for (u32 group = 0; group < GROUPS; group++) batch[i][group] = first + i < slices ? __ldcg(partial(first + i, group)) : float4{};
+        UNROLL for (u32 group = 0; group < GROUPS; group++) batch[i][group] = first + i < slices && (GROUPS <= 8 || group < used) ? __ldcg(partial(first + i, group)) : float4{};
       UNROLL for (u32 i = 0; i < BATCH; i++)
         UNROLL for (u32 group = 0; group < GROUPS; group++) add_slice(sums[group], batch[i][group]);
     }
@@ -79,20 +90,19 @@ project_wide(const __grid_constant__ Projection projection, const u8* operand, S
   let_next_kernel_start();
 
   float sums[GROUPS][4] = {};
+  const u32 used = min(divide_up(sink.tokens - token_block * TOKENS, 8), GROUPS);
   u32 piece = 0;
   Fragment span_fragments[4];
   weights.for_each_fragment(job, [&](u32 span, int step, const Fragment& fragment) {
     UNROLL for (int i = 0; i < 4; i++) span_fragments[step][i] = fragment[i];
     if (step < 3) return;
     if (span % PIECE_SPANS == 0) piece = input.acquire();
-    GroupUnit::begin();
-    UNROLL for (int i = 0; i < 4; i++) GroupUnit::multiply(sums, span_fragments[i], piece + span % PIECE_SPANS * PANEL_BYTES, PANEL_GROUP_BYTES, 16 * i);
-    GroupUnit::finish(sums);
+    multiply_span(sums, used, span_fragments, piece + span % PIECE_SPANS * PANEL_BYTES);
     if (span % PIECE_SPANS == PIECE_SPANS - 1) input.release();
   });
 
   // This keeps the chain of dependencies whole.
   if (blockIdx.x == 0) await_input();
-  if (own_tile != job.tile || (slices > 1 && !meeting.gather(sums, patch * warps + warp_index(), own_slice, slices))) return;
+  if (own_tile != job.tile || (slices > 1 && !meeting.gather(sums, used, patch * warps + warp_index(), own_slice, slices))) return;
   UNROLL for (u32 group = 0; group < GROUPS; group++) epilogue.write(sink, token_block * TOKENS + 8 * group, sums[group]);
 }

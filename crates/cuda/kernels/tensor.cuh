@@ -86,14 +86,16 @@ struct WarpUnit {
 #define NAMES_8 "%0,%1,%2,%3"
 #define NAMES_16 NAMES_8 ",%4,%5,%6,%7"
 #define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NAMES_64 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_128 NAMES_64 \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_96 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_128 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
+#define SUMS_48(i) SUMS_32(i), SUMS_16(i + 4)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
+#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 8)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
 #define WGMMA(N, operands, ...)                                                                       \
   if constexpr (GROUPS == N / 8)                                                                      \
@@ -149,7 +151,9 @@ struct GroupUnit {
     WGMMA(8, "{%4,%5,%6,%7}, %8, 1, 1, 1, %9", FROM_REGISTERS)
     WGMMA(16, "{%8,%9,%10,%11}, %12, 1, 1, 1, %13", FROM_REGISTERS)
     WGMMA(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21", FROM_REGISTERS)
+    WGMMA(48, "{%24,%25,%26,%27}, %28, 1, 1, 1, %29", FROM_REGISTERS)
     WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", FROM_REGISTERS)
+    WGMMA(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53", FROM_REGISTERS)
     WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", FROM_REGISTERS)
   }
 };

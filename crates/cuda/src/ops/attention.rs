@@ -16,8 +16,8 @@ const WIDEST_PART: usize = 256;
 const WIDEST_HEAD: usize = 2 * WIDEST_PART;
 /// Queries that a warp multiplies at once.
 const WARP_QUERIES: usize = 16;
-/// The tiles of a split, until there are splits enough to fill the chip.
-const SPLIT_TILES: usize = 16;
+/// A split gives each warp this many tiles, until there are splits enough to fill the chip.
+const SPLIT_ROUNDS: usize = 2;
 /// Up to this many tiles, merging would cost about what splitting saves.
 const UNSPLIT_TILES: usize = 40;
 /// The splits that a thread merges at once, and the most warps in a block that merges them.
@@ -181,7 +181,7 @@ impl Decode {
         let splitting = |name| {
             let kernel = shaped(sink.kernel(name), op).with("KEYS", keys);
             kernel
-                .with("SPLIT_TILES", SPLIT_TILES)
+                .with("SPLIT_TILES", SPLIT_ROUNDS * warps)
                 .with("UNSPLIT_TILES", UNSPLIT_TILES)
                 .with("MAX_SPLITS", max_splits)
         };
@@ -238,7 +238,7 @@ impl Lowered for Layer {
         let Decode { merge, heads, panels, keys, window_tiles, max_splits, .. } = self.decode;
         let tiles = pass.reach.div_ceil(keys).min(window_tiles);
         if tiles > UNSPLIT_TILES {
-            let runs = tiles.div_ceil(SPLIT_TILES).min(max_splits).div_ceil(MERGE_RUN);
+            let runs = tiles.div_ceil(SPLIT_ROUNDS * warps).min(max_splits).div_ceil(MERGE_RUN);
             let launch = start(
                 merge,
                 [panels, heads, pass.tokens],

@@ -10,6 +10,7 @@ use crate::{Chip, pass::Pass, plan::Tables, values::Sink};
 
 /// A head's matrix has to fit in the registers of one block.
 const WIDEST_HEAD: usize = 128;
+const MOST_TAPS: usize = 4;
 const CHUNK: usize = PAGE_TOKENS;
 
 pub(super) struct Layer {
@@ -71,11 +72,9 @@ pub(super) fn state_bytes(op: &DeltaNet) -> usize {
 
 impl Layer {
     pub fn new(op: &DeltaNet, lowering: &mut Lowering<'_>) -> Result<Self, String> {
-        if op.key_width.max(op.value_width) > WIDEST_HEAD
-            || Sizes::of(op).state() > lowering.chip.neighbourly_budget()
-        {
+        if op.key_width.max(op.value_width) > WIDEST_HEAD || op.taps() > MOST_TAPS {
             return Err(format!(
-                "its heads are wider than {WIDEST_HEAD}, or its convolution too long"
+                "its heads are wider than {WIDEST_HEAD}, or its convolution longer than {MOST_TAPS}"
             ));
         }
         let (sizes, input, sink) =
