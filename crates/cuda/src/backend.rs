@@ -19,6 +19,9 @@ use crate::{
     plan::{Plan, Tables},
 };
 
+/// A graph takes a few megabytes and a few milliseconds to make. Past this many, all are dropped.
+const MOST_GRAPHS: usize = 128;
+
 /// The pinned memory of one step, which is reused once its outcomes have been read.
 struct Mailbox {
     step: Pinned<u32>,
@@ -89,6 +92,9 @@ impl CudaBackend {
             || self.plan.launches(&[staged.prompt, staged.generated], staged.outputs, |_| true);
         if staged.prompt.tokens > 0 {
             return self.loaded.queue(&self.stream, &launches());
+        }
+        if self.graphs.len() > MOST_GRAPHS {
+            self.graphs.clear();
         }
         let graph = match self.graphs.entry((staged.generated, Pass::padded(staged.outputs))) {
             Entry::Occupied(known) => known.into_mut(),
