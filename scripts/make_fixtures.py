@@ -97,9 +97,7 @@ def without_near_ties(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
     torch.manual_seed(2)
     model(tokens[None, :-1])
     while tied:
-        tokens[min(tied)] = torch.randint(
-            model.get_input_embeddings().num_embeddings, ()
-        )
+        tokens[min(tied)] = torch.randint(model.get_input_embeddings().num_embeddings, ())
         tied.clear()
         model(tokens[None, :-1])
     return tokens

@@ -48,9 +48,7 @@ def weights(*shape: int) -> Tensor:
 def write(name: str, config: Json, modules: dict[str, Module]) -> None:
     folder = FIXTURES / name
     folder.mkdir(parents=True)
-    (folder / "config.json").write_text(
-        json.dumps(config, indent=2, sort_keys=True) + "\n"
-    )
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
     tensors = {
         module + ("" if end.startswith("_") else ".") + end: tensor.contiguous().clone()
         for module, parts in modules.items()
@@ -86,9 +84,7 @@ def write_mxfp4() -> None:
     """transformers can pack this only on a GPU, but any bytes are valid."""
     blocks = torch.randint(0, 256, (3, 6, 3, 16), dtype=torch.uint8)
     scales = torch.randint(110, 140, (3, 6, 3), dtype=torch.uint8)
-    decoded = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).transpose(
-        1, 2
-    )
+    decoded = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).transpose(1, 2)
     module = {"_blocks": blocks, "_scales": scales, "decoded": decoded}
     write("mxfp4", method("mxfp4"), {"experts.down_proj": module})
 
@@ -121,9 +117,7 @@ def write_modelopt() -> None:
     }
     for name, settings in cases.items():
         packed, scale = FP8QTensor.quantize(weights(8, 64), **settings)
-        decoded = packed.dequantize(
-            scale=scale, block_sizes=settings.get("block_sizes")
-        )
+        decoded = packed.dequantize(scale=scale, block_sizes=settings.get("block_sizes"))
         # The shapes that its exporter gives to scales.
         scale = scale[:, None, :, None] if name == "block" else scale.squeeze()
         modules[name] = {"weight": packed._quantized_data, "weight_scale": scale}
@@ -150,13 +144,9 @@ def compressed(weight: Tensor, form: str, scheme: Any) -> Module:
         least, most = least[0], most[0]
     scale, zero = calculate_qparams(least, most, args, state.get("weight_global_scale"))
     compressor = BaseCompressor.get_value_from_registry(form)
-    stored = compressor.compress(
-        state | {"weight_scale": scale, "weight_zero_point": zero}, scheme
-    )
+    stored = compressor.compress(state | {"weight_scale": scale, "weight_zero_point": zero}, scheme)
     scale = stored["weight_scale"]
-    widened = stored | {
-        "weight_scale": scale.float() if scale.element_size() > 1 else scale
-    }
+    widened = stored | {"weight_scale": scale.float() if scale.element_size() > 1 else scale}
     decoded = compressor.decompress(widened, scheme)["weight"]
     return dict(stored, decoded=decoded.float())
 
@@ -205,35 +195,26 @@ def write_compressed_tensors() -> None:
         for name, (form, scheme, shape) in cases.items()
     }
     groups = {
-        name: case[1].model_dump(mode="json", exclude_none=True)
-        for name, case in cases.items()
+        name: case[1].model_dump(mode="json", exclude_none=True) for name, case in cases.items()
     }
-    config = method(
-        "compressed-tensors", format="mixed-precision", config_groups=groups
-    )
+    config = method("compressed-tensors", format="mixed-precision", config_groups=groups)
     write("compressed-tensors", config, modules)
 
 
-def on_grid(
-    shape: tuple[int, int], bits: int, groups: Tensor
-) -> tuple[Any, Tensor, Tensor]:
+def on_grid(shape: tuple[int, int], bits: int, groups: Tensor) -> tuple[Any, Tensor, Tensor]:
     """A linear layer whose weights lie on its scales and zero points, for a packer to take."""
     table = (shape[0], int(groups.max()) + 1)
     scales = ((0.5 + torch.rand(table)) * 2 / 2**bits / shape[1] ** 0.5).half().float()
     zeros = torch.randint(0, 2**bits, table).float()
     linear = torch.nn.Linear(shape[1], shape[0], bias=False)
-    linear.weight.data = (torch.randint(0, 2**bits, shape) - zeros[:, groups]) * scales[
-        :, groups
-    ]
+    linear.weight.data = (torch.randint(0, 2**bits, shape) - zeros[:, groups]) * scales[:, groups]
     return linear, scales, zeros
 
 
 def awq(shape: tuple[int, int], group: int) -> Module:
     linear, scales, zeros = on_grid(shape, 4, torch.arange(shape[1]) // group)
     packed = WQLinear_GEMM.from_linear(linear, 4, group, scales=scales.T, zeros=zeros.T)
-    decoded = dequantize_gemm(
-        packed.qweight, packed.qzeros, packed.scales.float(), 4, group
-    )
+    decoded = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales.float(), 4, group)
     return dict(packed.state_dict(), decoded=decoded.T)
 
 
@@ -261,14 +242,10 @@ def write_awq_and_gptq() -> None:
     config = method("awq", bits=4, group_size=128, version="GEMM", zero_point=True)
     write("awq", config, {"usual": awq((32, 256), 128), "narrow": awq((64, 96), 32)})
     for version, form in [(1, "gptq"), (2, "gptq_v2")]:
-        modules = {
-            f"int{bits}": gptq((32, 64), bits, 32, version) for bits in (2, 3, 4, 8)
-        }
+        modules = {f"int{bits}": gptq((32, 64), bits, 32, version) for bits in (2, 3, 4, 8)}
         modules["rows"] = gptq((32, 160), 4, -1, version)
         modules["act_order"] = gptq((32, 160), 4, 64, version, torch.randperm(160))
-        write(
-            form, method("gptq", bits=4, group_size=32, checkpoint_format=form), modules
-        )
+        write(form, method("gptq", bits=4, group_size=32, checkpoint_format=form), modules)
 
 
 def from_mlx(array: Any) -> Tensor:
@@ -279,9 +256,7 @@ def from_mlx(array: Any) -> Tensor:
 
 def mlx(weight: Tensor, dtype: Any, **settings: Any) -> Module:
     stored = mx.quantize(mx.array(weight.numpy()).astype(dtype), **settings)
-    widened = [
-        part.astype(mx.float32) if part.dtype == dtype else part for part in stored
-    ]
+    widened = [part.astype(mx.float32) if part.dtype == dtype else part for part in stored]
     decoded = mx.dequantize(*widened, **settings).astype(mx.float32)
     module = dict(zip(["weight", "scales", "biases"], map(from_mlx, stored)))
     return module | {"decoded": from_mlx(decoded)}
@@ -289,9 +264,7 @@ def mlx(weight: Tensor, dtype: Any, **settings: Any) -> Module:
 
 def write_mlx() -> None:
     usual: Json = {"bits": 4, "group_size": 64}
-    own: Json = {
-        f"int{bits}": {"bits": bits, "group_size": 32} for bits in (2, 3, 5, 6, 8)
-    }
+    own: Json = {f"int{bits}": {"bits": bits, "group_size": 32} for bits in (2, 3, 5, 6, 8)}
     own["wide"] = {"bits": 3, "group_size": 128}
     own["mxfp4"] = {"bits": 4, "group_size": 32, "mode": "mxfp4"}
     modules = {name: mlx(weights(5, 128), mx.bfloat16, **own[name]) for name in own}
@@ -323,11 +296,7 @@ def write_whole_model() -> None:
     modules: dict[str, Module] = {}
     for name, module in model.named_modules():
         for end, tensor in module.named_parameters(recurse=False):
-            drawn = (
-                weights(*tensor.shape)
-                if tensor.dim() == 2
-                else 0.5 + torch.rand(tensor.shape)
-            )
+            drawn = weights(*tensor.shape) if tensor.dim() == 2 else 0.5 + torch.rand(tensor.shape)
             modules.setdefault(name, {})[end] = drawn.half()
             tensor.copy_(drawn.half())
         if name.endswith("_proj"):
@@ -338,9 +307,7 @@ def write_whole_model() -> None:
             packed = gptq((rows, columns), 4, 32, 1, order)
             module.weight.copy_(packed.pop("decoded"))
             # AutoGPTQ writes a bias for every module.
-            modules[name] = packed | {
-                "bias": modules[name].get("bias", torch.zeros(rows).half())
-            }
+            modules[name] = packed | {"bias": modules[name].get("bias", torch.zeros(rows).half())}
     write(
         "qwen2-gptq",
         config.to_diff_dict() | method("gptq", bits=4, desc_act=True),

@@ -261,8 +261,7 @@ FAMILIES = [
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         | {"hidden_size_per_layer_input": 16},
         {"default": {}},
-        tower=GEMMA_TOWER
-        | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
+        tower=GEMMA_TOWER | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
     ),
     # Like the large ones: fewer key heads in full layers, where they are the values too.
     Family(
