@@ -12,7 +12,8 @@ use crate::{
     Conversation, Message, Prompt, RequestError, TemplateError, Tokenizer, TokenizerError,
 };
 
-/// Tokens that end a turn in every family that has them, whatever its files declare.
+/// Tokens that end a turn in every family that has them, whatever its files declare. Conversion to
+/// GGUF drops most of a model's own list.
 const TERMINATORS: [&str; 13] = [
     "<end_of_turn>",
     "<eos>",

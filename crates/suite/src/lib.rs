@@ -12,6 +12,7 @@ mod request;
 mod rig;
 mod same_answer;
 mod sampler;
+mod scripted;
 mod seeded;
 mod state;
 mod token_loop;
@@ -31,6 +32,7 @@ pub use ops::{
 };
 pub use same_answer::{same_answer, same_answer_at_published_widths, same_answer_at_scale};
 pub use sampler::{draws_follow_the_softmax, sampler};
+pub use scripted::{Puppet, byte_tokens};
 pub use token_loop::{drafts, replay, steps_queued_ahead};
 
 /// Defines the suite's tests for a device. Attributes before `device` go on each of them.

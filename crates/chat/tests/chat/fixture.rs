@@ -19,13 +19,7 @@ pub const TEMPLATE: &str = "{{ bos_token }}\
 
 /// A vocabulary in which each byte is its own id.
 pub fn byte_level() -> GgufVocabulary {
-    let mut stand_ins = '\u{100}'..;
-    let mut tokens: Vec<_> = (0..=255)
-        .map(|byte| match byte {
-            0x21..=0x7e | 0xa1..=0xac | 0xae.. => char::from(byte).to_string(),
-            _ => stand_ins.next().unwrap().to_string(),
-        })
-        .collect();
+    let mut tokens = volano_suite::byte_tokens();
     tokens.extend(["xE", "Dy", "<s>", "<|open|>", "<|close|>", "<think>", "<b>"].map(String::from));
     let mut types = vec![TokenType::Normal; BOS as usize];
     types.extend([TokenType::Control; 3].into_iter().chain([TokenType::UserDefined; 2]));

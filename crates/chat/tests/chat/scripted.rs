@@ -5,38 +5,12 @@ use std::sync::{Arc, Mutex};
 use volano_chat::{Chat, Codec, Reply, Request, RequestError};
 use volano_checkpoint::Text;
 use volano_engine::{Engine, Scheduler};
-use volano_program::host::{HostBackend, Kernels, Span};
-use volano_program::{BackendError, Capacity, Noise, PAGE_TOKENS, Sampling, TokenId, reference};
-use volano_suite::Decoder;
+use volano_program::host::{HostBackend, Span};
+use volano_program::{Capacity, PAGE_TOKENS, TokenId};
+use volano_suite::{Decoder, Puppet};
 
 /// The model's favourite token at each position of a sequence, where it has one.
 type Favourites = Arc<Mutex<Vec<Option<TokenId>>>>;
-
-struct Script {
-    favourites: Favourites,
-    vocabulary: usize,
-}
-
-impl Kernels for Script {
-    fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
-        *logits = vec![0.0; self.vocabulary];
-        let next = spans[0].position + spans[0].tokens.len();
-        if let Some(&Some(token)) = self.favourites.lock().unwrap().get(next) {
-            logits[token as usize] = 100.0;
-        }
-        Ok(())
-    }
-
-    fn copy_state(&mut self, _: usize, _: usize) {}
-
-    fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
-        reference::log_sum_exp(logits)
-    }
-
-    fn draw(&mut self, scores: &mut [f32], sampling: &Sampling, noise: Noise) -> Option<TokenId> {
-        reference::draw(scores, sampling, noise)
-    }
-}
 
 pub struct Scripted {
     pub chat: Chat,
@@ -63,7 +37,13 @@ impl Scripted {
             queued_steps: 2,
         };
         let favourites = Favourites::default();
-        let script = Script { favourites: favourites.clone(), vocabulary };
+        let wanted = favourites.clone();
+        let script = Puppet(move |spans: &[Span<'_>]| {
+            let next = spans[0].position + spans[0].tokens.len();
+            let favourite = wanted.lock().unwrap().get(next).copied().flatten();
+            let logit = |id| if Some(id) == favourite { 100.0 } else { 0.0 };
+            Ok((0..vocabulary as TokenId).map(logit).collect())
+        });
         let backend = Box::new(HostBackend::new(script, &program, &capacity));
         let engine = Engine::spawn(Scheduler::new(backend, &program, &capacity)).unwrap();
         Self { chat: Chat::new(Codec::new(text).unwrap(), engine), favourites }

@@ -21,10 +21,6 @@ const SPECIAL_TOKENS: [(&str, &str); 7] = [
     ("mask_token", "mask"),
 ];
 
-/// Conversion drops most of a model's list of end tokens, so these control tokens count by name.
-const END_MARKERS: [&str; 6] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<end_of_turn>"];
-
 pub(crate) fn text(path: &Path) -> Result<Text, CheckpointError> {
     let metadata = Header::read(&crate::file::ModelFile::open(path)?, |_| true)?.metadata;
     let Some(tokens) = metadata.get("tokenizer.ggml.tokens")? else {
@@ -38,12 +34,7 @@ pub(crate) fn text(path: &Path) -> Result<Text, CheckpointError> {
         let token = id(role)?.map(|id| vocabulary.tokens[id as usize].clone());
         special_tokens.extend(token.map(|token| (name.to_owned(), token)));
     }
-    let markers =
-        (0..).zip(&vocabulary.tokens).zip(&vocabulary.types).filter_map(|((id, token), &kind)| {
-            (kind == TokenType::Control && END_MARKERS.contains(&token.as_str())).then_some(id)
-        });
-    let declared = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten();
-    let end_tokens = declared.chain(markers).collect();
+    let end_tokens = [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().collect();
 
     let keys = ["temp", "top_k", "top_p", "min_p", "penalty_repeat"]
         .map(|key| format!("general.sampling.{key}"));

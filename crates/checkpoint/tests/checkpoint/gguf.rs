@@ -66,7 +66,7 @@ fn text_data_comes_from_the_metadata() {
     assert_eq!(vocabulary.merges, ["é b"]);
     assert_eq!((vocabulary.bos, vocabulary.add_bos), (Some(0), Some(true)));
     assert_eq!(vocabulary.add_eos, None);
-    assert_eq!(text.end_tokens, [1, 2, 3]);
+    assert_eq!(text.end_tokens, [1, 2]);
     assert_eq!(text.special_tokens["eos_token"], "</s>");
     assert_eq!(Vec::from_iter(text.templates.values()), ["default!", "tool_use!"]);
     let sampling = text.sampling;

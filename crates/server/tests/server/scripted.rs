@@ -10,12 +10,10 @@ use std::{
 use volano_chat::{Chat, Codec};
 use volano_checkpoint::{GgufVocabulary, Text, TokenType, TokenizerData};
 use volano_engine::{Engine, Scheduler};
-use volano_program::host::{HostBackend, Kernels, Span};
-use volano_program::reference::{self, Reference};
-use volano_program::{
-    BackendError, Capacity, Device, Noise, PAGE_TOKENS, PageId, Sampling, TokenId,
-};
-use volano_suite::Decoder;
+use volano_program::host::{HostBackend, Span};
+use volano_program::reference::Reference;
+use volano_program::{BackendError, Capacity, Device, PAGE_TOKENS, PageId, Sampling, TokenId};
+use volano_suite::{Decoder, Puppet, byte_tokens};
 
 pub const CONTEXT: usize = 4096;
 pub const SLOTS: usize = 4;
@@ -64,14 +62,14 @@ impl Scripted {
             prompt_tokens: PAGE_TOKENS,
             ..Reference.preferred_capacity()
         };
-        let backend = Box::new(HostBackend::new(self.clone(), &program, &capacity));
+        let mut model = self.clone();
+        let kernels = Puppet(move |spans: &[Span<'_>]| model.forward(spans));
+        let backend = Box::new(HostBackend::new(kernels, &program, &capacity));
         let engine = Engine::spawn(Scheduler::new(backend, &program, &capacity)).unwrap();
         Chat::new(Codec::new(&text()).unwrap(), engine.with_queue_limit(QUEUE))
     }
-}
 
-impl Kernels for Scripted {
-    fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
+    fn forward(&mut self, spans: &[Span<'_>]) -> Result<Vec<f32>, BackendError> {
         while self.script().paused {
             thread::sleep(Duration::from_millis(1));
         }
@@ -81,7 +79,7 @@ impl Kernels for Scripted {
         if script.broken {
             return Err(BackendError::Device("it fell off the bus".into()));
         }
-        logits.clear();
+        let mut logits = Vec::new();
         for span in spans {
             script.work += span.tokens.len();
             for (at, &token) in (span.position..).zip(&span.tokens) {
@@ -100,17 +98,7 @@ impl Kernels for Scripted {
                 }));
             }
         }
-        Ok(())
-    }
-
-    fn copy_state(&mut self, _: usize, _: usize) {}
-
-    fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {
-        reference::log_sum_exp(logits)
-    }
-
-    fn draw(&mut self, scores: &mut [f32], sampling: &Sampling, noise: Noise) -> Option<TokenId> {
-        reference::draw(scores, sampling, noise)
+        Ok(logits)
     }
 }
 
@@ -125,15 +113,12 @@ impl Script {
 }
 
 fn text() -> Text {
-    let is_printed = |byte| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..);
-    let mut stand_ins = '\u{100}'..;
-    let bytes = (0..=255).map(|b| if is_printed(b) { b.into() } else { stand_ins.next().unwrap() });
     let types = [(TokenType::Normal, 256), (TokenType::Control, 3), (TokenType::UserDefined, 4)];
     let named = CONTROLS.into_iter().chain(TAGS).map(String::from);
     let vocabulary = GgufVocabulary {
         model: "gpt2".to_owned(),
         pre: Some("llama-bpe".to_owned()),
-        tokens: bytes.map(|printed: char| printed.to_string()).chain(named).collect(),
+        tokens: byte_tokens().into_iter().chain(named).collect(),
         types: types.into_iter().flat_map(|(kind, count)| vec![kind; count]).collect(),
         bos: Some(BOS),
         ..GgufVocabulary::default()
