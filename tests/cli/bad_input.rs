@@ -100,6 +100,12 @@ fn settings_that_cannot_be_honoured() {
 }
 
 #[test]
+fn a_misspelt_effort() {
+    let ran = Scratch::new().run(&["Hi", "--reasoning", "of"]);
+    assert!(ran.code == Some(2) && ran.stderr.contains("off, on"), "{}", ran.stderr);
+}
+
+#[test]
 fn a_pipe_that_holds_no_prompt() {
     let model = Scratch::new();
     let pipe = |input: &[u8]| Ran::new(volano("run", model.path(), &[]), input);

@@ -26,8 +26,9 @@ pub struct Run {
     /// Continue the prompt as it is, without the chat template
     #[arg(long)]
     raw: bool,
-    /// Whether the model reasons first: off, on, or an effort such as low [default: its template's]
+    /// Whether the model reasons first, and for how long [default: its template's]
     #[arg(long, value_name = "EFFORT", conflicts_with = "raw")]
+    #[arg(value_parser = ["off", "on", "minimal", "low", "medium", "high", "xhigh", "max"])]
     reasoning: Option<String>,
     /// The longest reply [default: until the context is full]
     #[arg(long, value_name = "N")]
