@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use volano_engine::{Constraint, Engine};
 use volano_program::TokenId;
 
+use crate::budget::Budget;
 use crate::grammar::{Compiler, Rules};
 use crate::reply::{Stops, Transcript};
 use crate::shape::Shape;
@@ -75,7 +76,18 @@ impl Chat {
         shape.constrained |= has_format;
         let grammar =
             shape.constrained.then(|| self.compile(&shape, &request.format)).transpose()?;
-        Ok((prompt, shape, grammar))
+        // Any constraint makes each step wait for its mask, so a budget that cannot bind is left out.
+        let room = self.engine.context().saturating_sub(prompt.len());
+        let room = request.max_tokens.unwrap_or(room).min(room).saturating_sub(1);
+        let budget = request.reasoning_budget.filter(|&tokens| tokens < room);
+        match budget.and_then(|tokens| Budget::new(tokens, shape.reasoning, self.codec.tokenizer()))
+        {
+            Some(mut budget) => {
+                budget.grammar = grammar;
+                Ok((prompt, shape, Some(Box::new(budget))))
+            }
+            None => Ok((prompt, shape, grammar)),
+        }
     }
 
     fn compile(&self, shape: &Shape, format: &ResponseFormat) -> Result<Grammar, RequestError> {

@@ -3,6 +3,7 @@
 //! A [`Codec`] holds a model's tokenizer and chat template, and needs no weights. A [`Chat`] joins
 //! one to an engine, and answers each [`Request`] with a [`Reply`]: a stream of [`Event`]s.
 
+mod budget;
 mod chat;
 mod codec;
 mod conversation;

@@ -16,6 +16,8 @@ pub struct Request {
     pub sampling: SamplingOptions,
     /// The longest reply. It also ends when the context is full.
     pub max_tokens: Option<usize>,
+    /// The longest reasoning. After that the model is made to close it, and goes on to its answer.
+    pub reasoning_budget: Option<usize>,
     /// The reply ends just before the first of these to be completed in its text.
     pub stop: Vec<String>,
     /// Whether to go on past the model's end of turn. A grammar still ends the reply.

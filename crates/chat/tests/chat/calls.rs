@@ -1,5 +1,5 @@
 use serde_json::json;
-use volano_chat::{Event, FinishReason, Message, Request, ToolChoice};
+use volano_chat::{Event, FinishReason, Message, Request, ResponseFormat, ToolChoice};
 
 use crate::families::*;
 use crate::fixture::*;
@@ -196,5 +196,28 @@ fn a_continued_message_goes_on_as_text() {
         assert!(prompt.ends_with(&bytes("assistant:It is <|close|> ")), "{family:?}");
         let (message, _) = family.parse(&request, " so.");
         assert_eq!((&*message.reasoning, &*message.content), ("", " so."));
+    }
+}
+
+#[test]
+fn reasoning_is_closed_when_its_budget_is_spent() {
+    let next = "<|start|>assistant<|channel|>final<|message|>";
+    // The closing tag takes the place of the `d`.
+    for (family, reply) in [
+        (HERMES, "<think>abcdSo.".to_owned()),
+        (XML, "abcdSo.".to_owned()),
+        (GEMMA, "<|channel>thoughtabcdSo.".to_owned()),
+        (HARMONY, format!("<|channel|>analysis<|message|>abcd{next}So.")),
+    ] {
+        let model = family.model();
+        for format in [ResponseFormat::Text, ResponseFormat::Regex("So.".to_owned())] {
+            let request = Request { reasoning_budget: Some(3), format, ..auto() };
+            let (message, _) = answer(&model, &request, &script(&model, &reply));
+            assert_eq!((&*message.reasoning, &*message.content), ("abc", "So."), "{reply}");
+        }
+    }
+    let request = Request { reasoning_budget: Some(3), ..auto() };
+    for reply in ["No thought at all.", "<think>a</think>No thought at all."] {
+        assert_eq!(HERMES.parse(&request, reply).0.content, "No thought at all.");
     }
 }

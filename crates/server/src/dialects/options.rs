@@ -33,10 +33,21 @@ pub fn request(body: &Field<'_>, format: &Field<'_>) -> Result<Request, Failure>
         format: one_format(body, format)?,
         sampling: sampling(body)?,
         max_tokens: unless_minus_one(&max_tokens.or(body.get("max_tokens")))?,
+        reasoning_budget: reasoning_budget(body)?,
         stop: stop.as_text().map_or_else(|| stop.or_default(), |text| Ok(vec![text.to_owned()]))?,
         ignore_eos: body.get("ignore_eos").or_default()?,
         ..Request::default()
     })
+}
+
+fn reasoning_budget(body: &Field<'_>) -> Result<Option<usize>, Failure> {
+    // Other vendors' clients send a flag or a word as `thinking`.
+    let thinking =
+        Some(body.get("thinking")).filter(|field| field.value().is_ok_and(Value::is_object));
+    let budget = body.get("thinking_token_budget");
+    unless_minus_one(
+        &thinking.map_or(budget.clone(), |field| field.get("budget_tokens").or(budget)),
+    )
 }
 
 fn sampling(body: &Field<'_>) -> Result<SamplingOptions, Failure> {

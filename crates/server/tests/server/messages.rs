@@ -178,3 +178,11 @@ fn arguments_that_are_not_json_reach_the_client() {
     let reply = server.whole(MESSAGES, &ask(json!({})));
     assert_eq!(reply["content"][0]["input"], json!({"malformed_arguments": "{path: 1}"}));
 }
+
+#[test]
+fn reasoning_keeps_to_its_budget() {
+    let server = Running::saying("<think>abcdef</think>So.");
+    let thinking = json!({"type": "enabled", "budget_tokens": 3});
+    let reply = server.whole(MESSAGES, &ask(json!({"thinking": thinking, "max_tokens": 20})));
+    assert_eq!(reply["content"][0]["thinking"], "abc");
+}
