@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::history::{call_json, tool_json};
+use super::fields::{call_json, tool_json};
 use crate::syntax::Syntax;
 use crate::{Role, Tool, ToolCall};
 
@@ -49,7 +49,11 @@ impl Abilities {
             let calls: Vec<_> = ids.iter().map(call).collect();
             json!({ "role": "assistant", "content": "", "tool_calls": calls })
         };
-        let result = |id| json!({ "role": "tool", "content": "Volano got", "tool_call_id": id, "name": "probe" });
+        let result = |id| {
+            json!({
+                "role": "tool", "content": "Volano got", "tool_call_id": id, "name": "probe",
+            })
+        };
         let (call, got) = (calling(&["first0001"]), result("first0001"));
 
         let tool = tool_json(&Tool { name: "volano_tool".to_owned(), ..Tool::default() });
@@ -58,7 +62,8 @@ impl Abilities {
         let mut talking = call.clone();
         talking["content"] = "Volano answers".into();
         talking["thinking"] = "Volano thinks".into();
-        let blocks = json!({ "role": "assistant", "content": [{ "type": "thinking", "thinking": "Volano thinks" }] });
+        let thought = json!({ "type": "thinking", "thinking": "Volano thinks" });
+        let blocks = json!({ "role": "assistant", "content": [thought] });
         let endings = [
             (Role::System, vec![&system]),
             (Role::User, vec![&system, &user]),

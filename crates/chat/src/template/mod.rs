@@ -1,6 +1,7 @@
 //! Renders a model's chat template as transformers does.
 
 mod abilities;
+mod fields;
 mod history;
 mod json;
 mod python;
@@ -82,13 +83,13 @@ impl Template {
             return Err(TemplateError::MessagesVariable);
         }
         let variables = self.variables(conversation);
-        let mut tools: Vec<_> = conversation.tools.iter().map(history::tool_json).collect();
+        let mut tools: Vec<_> = conversation.tools.iter().map(fields::tool_json).collect();
         let messages = history::fit(&conversation.messages, &tools, &self.abilities, self.thinking);
         if !self.knows_tools() {
             tools.clear();
         }
         let run = |messages: &[Message], tools: &[Json]| {
-            let json = |message| history::message_json(message, &self.abilities);
+            let json = |message| fields::message_json(message, &self.abilities);
             self.run(&messages.iter().map(json).collect::<Vec<_>>(), tools, &variables)
         };
         let mut prompt = match run(&messages, &tools) {
@@ -96,7 +97,7 @@ impl Template {
                 let greeting = [Message::user("Hello")];
                 for tool in &mut tools {
                     if run(&greeting, std::slice::from_ref(tool)).is_err() {
-                        history::simplify(tool);
+                        fields::simplify(tool);
                     }
                 }
                 run(&messages, &tools)
