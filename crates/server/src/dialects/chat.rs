@@ -5,7 +5,7 @@ use volano_chat::{Chat, Conversation, Event, Message, Prompt, Request, Tokenizer
 use volano_program::Token;
 
 use super::choices::{Batch, Style, spelling};
-use super::{content, options};
+use super::{content, media, options};
 use crate::{failure::Failure, field::Field};
 
 const GENERATION_PROMPT: &str = "add_generation_prompt";
@@ -90,7 +90,7 @@ fn written(call: &ToolCall) -> Value {
 pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
     body.forbid(&["functions"], "; use `tools`")?;
     let effort = body.get("reasoning_effort").or(body.get("reasoning").get("effort"));
-    content::refuse_new_media(&body.get("messages"))?;
+    media::refuse_new(&body.get("messages"))?;
     let mut conversation = Conversation {
         messages: body.get("messages").items()?.map(|m| message(&m)).collect::<Result<_, _>>()?,
         continues: body.get("continue_final_message").or_default()?,

@@ -5,6 +5,7 @@ mod chat;
 mod choices;
 mod completions;
 mod content;
+mod media;
 mod messages;
 mod options;
 mod responses;

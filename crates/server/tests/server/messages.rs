@@ -151,7 +151,7 @@ fn the_assistant_s_last_message_is_continued() {
     );
 
     let call = json!([{"type": "tool_use", "id": "a", "name": "read", "input": {}}]);
-    server.post(MESSAGES, &after(call, json!({}))).expect(400);
+    server.whole("/v1/messages/count_tokens", &after(call, json!({})));
     server.post(MESSAGES, &after(json!("{"), json!({"guided_json_object": true}))).expect(400);
 }
 

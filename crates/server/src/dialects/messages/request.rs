@@ -2,7 +2,7 @@
 
 use volano_chat::{Conversation, Message, Role};
 
-use crate::dialects::{content, options};
+use crate::dialects::{content, media, options};
 use crate::{failure::Failure, field::Field};
 
 /// Starts a line that Claude Code writes for Anthropic's accounts. It differs between
@@ -29,13 +29,13 @@ pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
         None => &system,
     };
     conversation.messages.extend((!system.is_empty()).then(|| Message::system(system)));
-    content::refuse_new_media(&body.get("messages"))?;
+    media::refuse_new(&body.get("messages"))?;
     for message in body.get("messages").items()? {
         add(&message, &mut conversation.messages)?;
     }
     conversation.messages.pop_if(|last| *last == Message::assistant(""));
-    conversation.continues =
-        conversation.messages.last().is_some_and(|m| m.role == Role::Assistant);
+    let is_unfinished = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
+    conversation.continues = conversation.messages.last().is_some_and(is_unfinished);
     Ok(conversation)
 }
 

@@ -3,7 +3,7 @@
 use volano_chat::{Conversation, Message, Role, ToolCall, ToolChoice};
 
 use super::tools::{Catalogue, arguments_for, referred_to};
-use crate::dialects::{content, options};
+use crate::dialects::{content, media, options};
 use crate::{exchange::Order, failure::Failure, field::Field};
 
 const STATELESS: &str = ", since nothing is stored; send the whole history, with `store` false";
@@ -28,7 +28,7 @@ pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
     if let Some(text) = input.as_text() {
         messages.push(Message::user(text));
     } else {
-        content::refuse_new_media(&input)?;
+        media::refuse_new(&input)?;
         for item in input.items()? {
             match item.get("type").optional()?.unwrap_or("message") {
                 // For most of OpenAI's model names, Codex declares all its tools this way.
