@@ -1,14 +1,20 @@
 //! Compiles grammars for one vocabulary, into constraints that the engine can apply.
 
-use std::sync::Arc;
+use std::{panic::resume_unwind, sync::Arc, thread};
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+use serde_json::Value;
 use volano_engine::{Constraint, ConstraintError};
 use volano_program::TokenId;
 
 use crate::Tokenizer;
+
+/// The most rules, groups and schemas in one grammar.
+const MAX_PARTS: usize = 1 << 16;
+const STACK_BYTES: usize = 2 << 20;
+const STACK_BYTES_PER_PART: usize = 16 << 10;
 
 pub(crate) struct Compiler {
     factory: ParserFactory,
@@ -43,11 +49,43 @@ impl Compiler {
         Ok(Self { factory })
     }
 
+    /// llguidance recurses along a chain of references, however long, and a stack that overflows
+    /// ends the process. So it gets one that has room for all of the grammar's parts in one chain.
     pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Box<dyn Constraint>, String> {
+        let parts: usize = grammar.grammars.iter().map(parts).sum();
+        if parts > MAX_PARTS {
+            return Err(format!("it has {parts} parts, but the limit is {MAX_PARTS}"));
+        }
+        let builder = thread::Builder::new().stack_size(STACK_BYTES + parts * STACK_BYTES_PER_PART);
+        thread::scope(|scope| {
+            let thread = builder.spawn_scoped(scope, || self.build(grammar)).map_err(cause)?;
+            thread.join().unwrap_or_else(|panic| resume_unwind(panic))
+        })
+    }
+
+    fn build(&self, grammar: TopLevelGrammar) -> Result<Box<dyn Constraint>, String> {
         let mut matcher = Matcher::new(Ok(self.factory.create_parser(grammar).map_err(cause)?));
         // Some faults only show in the first mask, which is also the slowest.
         matcher.compute_mask_or_eos().map_err(cause)?;
         Ok(Box::new(Grammar(matcher)))
+    }
+}
+
+fn parts(grammar: &GrammarWithLexer) -> usize {
+    let lark = grammar.lark_grammar.as_deref().unwrap_or_default();
+    lark.matches([':', '(', '[']).count() + grammar.json_schema.as_ref().map_or(0, schema_parts)
+}
+
+/// At least as many as there are subschemas and required names.
+fn schema_parts(json: &Value) -> usize {
+    match json {
+        Value::Object(fields) => {
+            let is_flat = |key: &str, value: &Value| key == "enum" && value.is_array();
+            let inner = fields.iter().filter(|(key, value)| !is_flat(key, value));
+            1 + inner.map(|(_, value)| schema_parts(value)).sum::<usize>()
+        }
+        Value::Array(items) => items.iter().map(|item| schema_parts(item).max(1)).sum(),
+        scalar => scalar.is_boolean().into(),
     }
 }
 

@@ -221,3 +221,26 @@ fn a_bad_grammar_or_choice_is_a_bad_request() {
         assert_eq!(model.chat.submit(&request).err().unwrap().refusal(), Refusal::BadRequest);
     }
 }
+
+#[test]
+fn a_long_chain_of_references_does_not_overflow_the_stack() {
+    let model = HERMES.model();
+    let rules = |count: usize| {
+        let links = (0..count).map(|i| format!("r{i}: ((r{}))\n", i + 1));
+        let source = format!("start: r0\n{}r{count}: \"a\"", links.collect::<String>());
+        formatted(ResponseFormat::Lark(source))
+    };
+    assert!(allows(&model, &rules(5000), "a"));
+    let error = model.chat.grammar(&rules(30_000)).unwrap_err().to_string();
+    assert!(error.contains("the limit is 65536"), "{error}");
+
+    let link = |i: usize| json!({ "$ref": format!("#/$defs/d{i}") });
+    let mut definitions: Value = (0..5000).map(|i| (format!("d{i}"), link(i + 1))).collect();
+    definitions["d5000"] = json!({ "type": "null" });
+    let schema = json!({ "$ref": "#/$defs/d0", "$defs": definitions });
+    assert!(allows(&model, &formatted(strictly(schema)), "null"));
+
+    let names: Vec<_> = (0..10_000).map(|i| format!("p{i}")).collect();
+    let schema = json!({ "type": "object", "required": names });
+    assert!(!allows(&model, &formatted(strictly(schema)), "{}"));
+}
