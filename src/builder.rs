@@ -6,7 +6,7 @@ use volano_checkpoint::{Checkpoint, CheckpointError, Download, RandomFormat};
 use volano_engine::Limits;
 use volano_program::LoadProgress;
 
-use crate::{DeviceChoice, Error, Model, Opened};
+use crate::{DeviceChoice, Error, Model, Opened, Speculation};
 
 /// How far a model is on its way.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,14 +28,23 @@ pub struct Builder {
     device: DeviceChoice,
     threads: Option<NonZeroUsize>,
     limits: Limits,
+    speculation: Speculation,
     queue: Option<usize>,
     progress: Listener,
 }
 
 impl Builder {
     pub(crate) fn new(model: String) -> Self {
-        let (device, limits) = Default::default();
-        Self { model, device, threads: None, limits, queue: None, progress: Box::new(drop) }
+        let (device, limits, speculation) = Default::default();
+        Self {
+            model,
+            device,
+            threads: None,
+            limits,
+            speculation,
+            queue: None,
+            progress: Box::new(drop),
+        }
     }
 
     /// Where the model runs.
@@ -74,6 +83,12 @@ impl Builder {
         self
     }
 
+    /// Where drafts come from.
+    pub fn speculate(mut self, speculation: Speculation) -> Self {
+        self.speculation = speculation;
+        self
+    }
+
     /// The requests that may wait while the batch is full. One more is refused.
     pub fn queue(mut self, count: impl Into<Option<usize>>) -> Self {
         self.queue = count.into();
@@ -109,11 +124,12 @@ impl Builder {
         self,
         open: impl FnOnce(&str, &Listener) -> Result<Checkpoint, CheckpointError>,
     ) -> Result<Opened, Error> {
-        let Self { model, device, threads, limits, queue, progress } = self;
+        let Self { model, device, threads, limits, speculation, queue, progress } = self;
         // First, so that nobody waits for a download to learn that the GPU is unusable.
         let device = device.open(threads)?;
         let checkpoint = open(&model, &progress)?;
         let model = volano_models::build(&checkpoint)?;
-        Ok(Opened { device, checkpoint, model, limits, queue, progress })
+        let program = speculation.apply(model.program.clone());
+        Ok(Opened { device, checkpoint, model, program, speculation, limits, queue, progress })
     }
 }

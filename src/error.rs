@@ -16,6 +16,9 @@ pub enum Error {
     /// A device's name did not parse.
     #[error("there is no device called {0:?}; choose auto, cpu, cuda or cuda:N")]
     UnknownDevice(String),
+    /// The name of a source of drafts did not parse.
+    #[error("there is no source of drafts called {0:?}; choose auto, off or ngram")]
+    UnknownSpeculation(String),
     /// The GPU cannot be used.
     #[error(transparent)]
     Cuda(#[from] CudaError),
@@ -43,6 +46,9 @@ pub enum Error {
     /// A request failed on the way.
     #[error(transparent)]
     Engine(#[from] EngineError),
+    /// A source of drafts was chosen for a benchmark.
+    #[error("a benchmark's random tokens cannot be drafted; leave speculation at auto or off")]
+    SpeculativeBenchmark,
     /// A benchmark's sequences cannot all run at once.
     #[error("the benchmark needs a {what} of {needed}, but the settings allow {planned}")]
     Workload {

@@ -19,17 +19,19 @@ mod builder;
 mod device;
 mod error;
 mod model;
+mod speculation;
 
 pub use builder::{Builder, Progress};
 pub use device::DeviceChoice;
 pub use error::Error;
 pub use model::{Model, Opened};
+pub use speculation::Speculation;
 pub use volano_chat::{
     Codec, Conversation, Event, Finish, FinishReason, Message, Prompt, Refusal, Reply, Request,
     RequestError, ResponseFormat, Role, SamplingOptions, Tokenizer, Tool, ToolCall, ToolChoice,
 };
 pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat, RandomFormat};
-pub use volano_engine::{EngineError, Plan, PlanError, Statistics};
+pub use volano_engine::{Drafts, EngineError, Plan, PlanError, Statistics};
 pub use volano_program::{LoadProgress, Program, Token, TokenId};
 pub use volano_server as server;
 

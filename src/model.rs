@@ -8,7 +8,7 @@ use volano_engine::{Engine, Limits, Plan, Scheduler, Statistics};
 use volano_program::{Device, Program};
 
 use crate::builder::Listener;
-use crate::{Builder, Error, Progress};
+use crate::{Builder, Error, Progress, Speculation};
 
 /// A running model. Clones share it, and it is unloaded with its last clone or [`Reply`].
 #[derive(Clone)]
@@ -62,6 +62,9 @@ pub struct Opened {
     pub(crate) device: Box<dyn Device>,
     pub(crate) checkpoint: Checkpoint,
     pub(crate) model: volano_models::Model,
+    /// The model's, with its drafter.
+    pub(crate) program: Program,
+    pub(crate) speculation: Speculation,
     pub(crate) limits: Limits,
     pub(crate) queue: Option<usize>,
     pub(crate) progress: Listener,
@@ -95,12 +98,12 @@ impl Opened {
 
     /// Its forward pass.
     pub fn program(&self) -> &Program {
-        &self.model.program
+        &self.program
     }
 
     /// How it would use the memory that the device has free now.
     pub fn plan(&self) -> Result<Plan, Error> {
-        self.plan_with(&self.limits)
+        self.plan_with(&self.program, &self.limits)
     }
 
     /// Loads the weights and the tokenizer side by side, and starts the engine.
@@ -110,19 +113,20 @@ impl Opened {
         thread::scope(|scope| {
             let codec = thread::Builder::new().spawn_scoped(scope, move || Codec::new(&text));
             let codec = codec.map_err(Error::Thread)?;
-            let engine = Engine::spawn(self.schedule(&plan)?).map_err(Error::Thread)?;
+            let engine =
+                Engine::spawn(self.schedule(&self.program, &plan)?).map_err(Error::Thread)?;
             let engine = engine.with_queue_limit(self.queue.unwrap_or(Engine::QUEUE_LIMIT));
             let codec = codec.join().unwrap_or_else(|panic| resume_unwind(panic))?;
             Ok(Model { chat: Chat::new(codec, engine), device: self.device(), plan })
         })
     }
 
-    pub(crate) fn plan_with(&self, limits: &Limits) -> Result<Plan, Error> {
-        Ok(Plan::new(&*self.device, self.program(), self.model.context, limits)?)
+    pub(crate) fn plan_with(&self, program: &Program, limits: &Limits) -> Result<Plan, Error> {
+        Ok(Plan::new(&*self.device, program, self.model.context, limits)?)
     }
 
-    pub(crate) fn schedule(&self, plan: &Plan) -> Result<Scheduler, Error> {
+    pub(crate) fn schedule(&self, program: &Program, plan: &Plan) -> Result<Scheduler, Error> {
         let progress = |stage| (self.progress)(Progress::Load(stage));
-        Ok(Scheduler::load(&*self.device, self.program(), &plan.capacity, &progress)?)
+        Ok(Scheduler::load(&*self.device, program, &plan.capacity, &progress)?)
     }
 }

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use volano_engine::{Limits, Plan, Request, Scheduler, Stream};
 use volano_program::{PAGE_TOKENS, Program, Sampling};
 
-use crate::{Error, Opened, RequestError};
+use crate::{Error, Opened, RequestError, Speculation};
 pub use profile::{OpProfile, Profile, Work};
 
 /// What to time. Token counts are those of each sequence.
@@ -84,26 +84,33 @@ pub struct Bench {
 }
 
 impl Bench {
-    /// Loads `model` with its usual plan, enlarged if one of `workloads` needs more.
+    /// Loads `model` without speculation, and with its usual plan, enlarged if one of `workloads`
+    /// needs more.
     pub fn load(model: &Opened, workloads: &[Workload]) -> Result<Self, Error> {
+        if !matches!(model.speculation, Speculation::Auto | Speculation::Off) {
+            return Err(Error::SpeculativeBenchmark);
+        }
+        let program = model.model.program.clone();
         let most = |size: fn(&Workload) -> usize| workloads.iter().map(size).max();
         let fits = |plan: &Plan| workloads.iter().try_for_each(|workload| workload.check(plan));
-        let mut plan = model.plan()?;
+        let mut plan = model.plan_with(&program, &model.limits)?;
         if fits(&plan).is_err() {
             let context = model.limits.context.or(most(Workload::context));
-            plan = model.plan_with(&Limits {
-                context,
-                cache_tokens: model
-                    .limits
-                    .cache_tokens
-                    .or(most(Workload::cache_tokens).max(context)),
-                sequences: model.limits.sequences.or(most(|workload| workload.batch)),
-                ..model.limits
-            })?;
+            plan = model.plan_with(
+                &program,
+                &Limits {
+                    context,
+                    cache_tokens: model
+                        .limits
+                        .cache_tokens
+                        .or(most(Workload::cache_tokens).max(context)),
+                    sequences: model.limits.sequences.or(most(|workload| workload.batch)),
+                    ..model.limits
+                },
+            )?;
             fits(&plan)?;
         }
-        let program = model.program().clone();
-        Ok(Self { scheduler: model.schedule(&plan)?, plan, program, rng: Rng::new() })
+        Ok(Self { scheduler: model.schedule(&program, &plan)?, plan, program, rng: Rng::new() })
     }
 
     /// Runs `workload` once, on fresh tokens and seeds.

@@ -87,6 +87,19 @@ fn biases_and_stop_strings_steer_the_reply() {
 }
 
 #[test]
+fn drafts_show_in_the_statistics_and_never_in_the_reply() {
+    let model = Scratch::new();
+    let repeat = ["Hi", "--logit-bias=33=52", "--logit-bias=34=49", "--seed=1", "--speculate"];
+    let [off, auto, ngram] =
+        ["off", "auto", "ngram"].map(|source| model.run(&[&repeat[..], &[source]].concat()));
+    assert!(!off.stderr.contains("drafts"), "{}", off.stderr);
+    for ran in [auto, ngram] {
+        assert_eq!(ran.output(), off.output());
+        assert!(ran.stderr.contains("drafts accepted"), "{}", ran.stderr);
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_the_run_quietly() {
     let model = Scratch::new();
     let (_, closed) = io::pipe().unwrap();

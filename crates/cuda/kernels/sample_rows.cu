@@ -78,13 +78,13 @@ struct Distribution {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) sample_rows(const Sampler sampler, const Row* rows, RowLog* row_logs, TokenLog* token_logs) {
+extern "C" __global__ void __launch_bounds__(THREADS) sample_rows(const Sampler sampler, const Histories histories, const Row* rows, RowLog* row_logs, TokenLog* token_logs) {
   let_next_kernel_start();
   const Row row = rows[blockIdx.x];
   const Place last_place = sampler.places[row.first_place + row.places - 1];
   Slot& slot = sampler.slots[last_place.slot];
   const u32 own_end_token = threadIdx.x < MAX_END_TOKENS ? slot.end_tokens[threadIdx.x] : NONE;
-  u32 budget = slot.budget, position = last_place.position + 1, last = NONE, tokens = 0;
+  u32 budget = slot.budget, length = slot.length, position = last_place.position + 1, last = NONE, tokens = 0;
   await_input();
   u32 fault = __ldcg(&slot.fault);
   bool live = !last_place.idle();
@@ -109,6 +109,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample_rows(const Sampler 
     budget -= budget > 0;
     live = !__syncthreads_or(token == own_end_token) && budget > 0;
     if (threadIdx.x == 0 && slot.counted) sampler.counts[u64(last_place.slot) * sampler.vocabulary + token]++;
+    if (threadIdx.x == 0 && histories.rings) histories.at(last_place.slot, length) = token;
+    length++;
     if (tokens < row.outputs && sampler.places[output.place + 1].token != token) break;
   }
 
@@ -116,5 +118,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample_rows(const Sampler 
   if (threadIdx.x > 0) return;
   row_logs[blockIdx.x] = {fault, tokens};
   slot.live = live && !fault, slot.fault = NO_FAULT;
-  slot.position = position, slot.last = last, slot.budget = budget;
+  slot.position = position, slot.last = last, slot.budget = budget, slot.length = length;
 }

@@ -9,7 +9,7 @@ struct alignas(16) Place {
   int position;
   u32 pages[2], slot, output, stand_in, fed;
   int last_start;
-  u32 leads, unused[2];
+  u32 leads, drafted, unused;
 
   INLINE bool idle() const { return position < 0; }
 };
@@ -33,11 +33,19 @@ struct Slot {
   float temperature, top_p, min_p;
   u32 top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
-  u32 counted, adjustment_count, unused;
+  u32 counted, adjustment_count, length;
   u32 end_tokens[MAX_END_TOKENS];
   Adjustment adjustments[MAX_ADJUSTMENTS];
 };
 static_assert(sizeof(Slot) == SLOT_BYTES);
+
+// Each slot's latest tokens, in a ring whose `reach` is a power of two.
+struct Histories {
+  u32* rings;
+  u32 reach, unused;
+
+  INLINE u32& at(u32 slot, u32 index) const { return rings[u64(slot) * reach + (index & reach - 1)]; }
+};
 
 struct RowLog {
   u32 fault, tokens;

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
 use volano_program::{
     Backend, BackendError, Capacity, Holder, Mask, Outcome, Program, Sequence, SlotId, Step,
-    StepError, Timing, Token,
+    StepError, Timing, Token, TokenId,
 };
 
 use crate::driver::{Event, Graph, Pinned, Stream};
@@ -29,6 +29,9 @@ struct Mailbox {
     row_log: Pinned<RowLog>,
     token_log: Pinned<TokenLog>,
     sampled: Event,
+    /// For each output, the draft in its place.
+    drafts: Pinned<TokenId>,
+    drafted: Event,
 }
 
 pub(crate) struct CudaBackend {
@@ -63,6 +66,8 @@ impl CudaBackend {
                 row_log: stream.pin(capacity.slots)?,
                 token_log: stream.pin(capacity.outputs)?,
                 sampled: stream.event(false)?,
+                drafts: stream.pin(capacity.outputs)?,
+                drafted: stream.event(false)?,
             })
         };
         Ok(Self {
@@ -88,6 +93,11 @@ impl CudaBackend {
         }
         self.loaded
             .queue(&self.stream, &[self.plan.sampler.begin(staged, mailbox.step.address())])?;
+        if let Some(lookup) = self.plan.sampler.lookup.filter(|_| staged.is_drafted) {
+            let launch = lookup.launch(self.plan.tables, staged, mailbox.drafts.address());
+            self.loaded.queue(&self.stream, &[launch])?;
+            self.stream.record(&mailbox.drafted)?;
+        }
         let launches =
             || self.plan.launches(&[staged.prompt, staged.generated], staged.outputs, |_| true);
         if staged.prompt.tokens > 0 {
@@ -140,6 +150,10 @@ impl Backend for CudaBackend {
         if let Some(counts) = slot.counts(sequence, self.program.vocabulary()) {
             self.stream.upload(self.loaded.resolve(self.plan.sampler.counts(index)), &counts)?;
         }
+        if let Some(lookup) = self.plan.sampler.lookup {
+            let (address, ring) = lookup.ring(index, sequence);
+            self.stream.upload(self.loaded.resolve(address), &ring)?;
+        }
         let address = self.plan.tables.slots.plus(index * size_of::<Slot>());
         Ok(self.stream.upload(self.loaded.resolve(address), slot.used_bytes())?)
     }
@@ -165,6 +179,14 @@ impl Backend for CudaBackend {
         self.last = Some(staged.clone());
         self.unsampled = Some((mailbox, staged));
         Ok(queued?)
+    }
+
+    fn drafts(&mut self, row: usize) -> Result<Vec<TokenId>, BackendError> {
+        let (mailbox, staged) =
+            self.unsampled.as_mut().ok_or(StepError("no forward pass awaits sampling"))?;
+        let outputs = staged.rows.get(row).ok_or(StepError("no such row"))?;
+        mailbox.drafted.wait()?;
+        Ok(mailbox.drafts.contents()[outputs.clone()].iter().skip(1).copied().collect())
     }
 
     fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {
@@ -201,6 +223,11 @@ impl Backend for CudaBackend {
         let mut padded = vec![0.0; outputs * logits.stride()];
         self.stream.download(self.loaded.resolve(logits.address), &mut padded)?;
         Ok(padded.chunks(logits.stride()).flat_map(|row| &row[..logits.width]).copied().collect())
+    }
+
+    /// Measured on an H100, where a step of 8 tokens costs about 1.25 steps of one.
+    fn token_cost(&self) -> f32 {
+        0.04
     }
 
     fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {

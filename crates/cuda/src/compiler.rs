@@ -17,7 +17,7 @@ const SOURCES: &[(&str, &str)] = embed! {
     "activation.cuh" "attention.cuh" "attention_append.cu" "attention_decode.cu"
     "attention_merge.cu" "splits.cuh" "attention_prompt.cu" "begin_step.cu" "codec.cuh" "codes.cuh" "common.cuh" "copy.cuh"
     "delta.cuh" "delta_chunks.cu" "delta_finish.cu" "delta_prepare.cu" "delta_step.cu"
-    "embed.cu" "experts_down.cu" "experts_route.cu" "experts_sort.cu" "experts_sum.cu"
+    "draft_lookup.cu" "embed.cu" "experts_down.cu" "experts_route.cu" "experts_sort.cu" "experts_sum.cu"
     "experts_up.cu" "gate.cu" "half.cuh" "heads.cuh" "mix.cu" "narrow.cuh" "norm.cuh"
     "normalize.cu" "permute.cu" "pieces.cuh" "project.cuh" "project_narrow.cu" "project_wide.cu"
     "routing.cuh" "sample.cuh" "sample_cells.cu" "sample_rows.cu" "select.cu" "sink.cuh"

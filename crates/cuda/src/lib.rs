@@ -12,6 +12,7 @@ mod driver;
 mod error;
 mod launch;
 mod loaded;
+mod lookup;
 #[expect(unsafe_code, reason = "it owns NVRTC's objects")]
 mod nvrtc;
 mod ops;

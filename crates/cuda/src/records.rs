@@ -32,7 +32,9 @@ pub(crate) struct Place {
     pub last_start: i32,
     /// In the first place of a row, how many the row has. Otherwise zero.
     pub leads: u32,
-    pub unused: [u32; 2],
+    /// In a fed row, how many drafts the device is to make.
+    pub drafted: u32,
+    pub unused: u32,
 }
 
 impl Place {
@@ -46,7 +48,8 @@ impl Place {
         fed: 0,
         last_start: 0,
         leads: 0,
-        unused: [0; 2],
+        drafted: 0,
+        unused: 0,
     };
 }
 
@@ -105,7 +108,8 @@ pub(crate) struct Slot {
     /// Whether the slot's token counts are kept.
     counted: u32,
     adjustment_count: u32,
-    unused: u32,
+    /// The tokens in the prompt and the reply.
+    length: u32,
     end_tokens: [u32; Sequence::MAX_END_TOKENS],
     adjustments: [Adjustment; MAX_ADJUSTMENTS],
 }
@@ -131,6 +135,7 @@ impl Slot {
                 || sequence.bans.iter().any(|ban| ban.after.is_some()))
             .into(),
             adjustment_count: (sampling.logit_bias.len() + sequence.bans.len()) as u32,
+            length: (sequence.prompt.len() + sequence.reply.len()) as u32,
             end_tokens: [NONE; Sequence::MAX_END_TOKENS],
             ..Self::zeroed()
         };

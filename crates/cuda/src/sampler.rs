@@ -1,10 +1,11 @@
 //! The two ends of the token loop: the kernel that feeds a step from the slots, and those that
 //! sample into them.
 
-use volano_program::{Capacity, Mask, Program};
+use volano_program::{Capacity, Drafter, Mask, Program};
 
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
+use crate::lookup::Lookup;
 use crate::resources::{Address, KernelId, Region};
 use crate::{ops::Lowering, plan::Tables};
 use crate::{
@@ -19,6 +20,7 @@ const CELL_BYTES: usize = 24;
 const CELL_WARPS: usize = 4;
 
 pub(crate) struct Sampler {
+    pub lookup: Option<Lookup>,
     tables: Tables,
     token_ids: usize,
     logits: Stored,
@@ -34,8 +36,11 @@ impl Sampler {
     pub fn new(program: &Program, capacity: &Capacity, lowering: &mut Lowering<'_>) -> Self {
         let logits = lowering.value(program.logits());
         let resources = &mut *lowering.resources;
+        let lookup = matches!(program.drafter(), Some(Drafter::Lookup))
+            .then(|| Lookup::new(program.token_ids(), capacity, resources));
         let mut scratch = |bytes| resources.region(Region::Scratch(bytes));
         Self {
+            lookup,
             tables: lowering.tables,
             token_ids: program.token_ids(),
             logits,
@@ -99,8 +104,10 @@ impl Sampler {
         let cells = Launch::new(self.sample_cells, blocks, CELL_WARPS)
             .with(sampler)
             .with([Argument::Pointer(masks), self.mask_stride().into()]);
-        let rows =
-            Launch::new(self.sample_rows, [staged.rows.len(), 1, 1], 32).with(sampler).with([
+        let rows = Launch::new(self.sample_rows, [staged.rows.len(), 1, 1], 32)
+            .with(sampler)
+            .with(Lookup::histories(self.lookup))
+            .with([
                 step.plus(staged.prompt.rows_at).into(),
                 Argument::Pointer(row_log),
                 Argument::Pointer(token_log),

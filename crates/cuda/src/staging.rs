@@ -25,6 +25,8 @@ pub(crate) struct Staged {
     /// The outputs of each row.
     pub rows: Vec<Range<usize>>,
     pub outputs: usize,
+    /// Whether any row asks the device for drafts.
+    pub is_drafted: bool,
     /// In bytes from the start.
     pub outputs_at: usize,
     /// Its size, in places.
@@ -119,6 +121,7 @@ impl Staged {
                 .map(|row| row.first_output as usize..(row.first_output + row.outputs) as usize)
                 .collect(),
             outputs: output_count,
+            is_drafted: places.iter().any(|place| place.drafted > 0),
             outputs_at,
             units: (4 * pages_at).div_ceil(size_of::<Place>()),
             stand_ins,
@@ -141,6 +144,9 @@ fn place_of(input: &Input, index: usize, common: Place) -> Place {
             let token = index.checked_sub(1).map_or(0, |draft| drafts[draft]);
             Place { token, position: index as i32, fed: 1, ..common }
         }
+        Input::Drafted { count } => {
+            Place { position: index as i32, fed: 1, drafted: *count as u32, ..common }
+        }
     }
 }
 
@@ -148,7 +154,7 @@ fn output_of(input: &Input, index: usize, place: u32) -> Output {
     let (drafts, target) = match input {
         Input::Given(Given { output: Wanted::Score(targets), .. }) => (0, targets[index]),
         Input::Given(_) => (0, NONE),
-        Input::Fed { .. } => (index as u32, NONE),
+        Input::Fed { .. } | Input::Drafted { .. } => (index as u32, NONE),
     };
     Output { place, drafts, target, unused: 0 }
 }

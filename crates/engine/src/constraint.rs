@@ -43,20 +43,47 @@ pub struct ConstraintError(pub String);
 pub(crate) struct Guide {
     constraint: Box<dyn Constraint>,
     accepted: usize,
+    /// The token of the reply, by index, for which the latest masks have none, and why.
+    failure: Option<(usize, ConstraintError)>,
 }
 
 impl Guide {
     pub fn new(constraint: Box<dyn Constraint>) -> Self {
-        Self { constraint, accepted: 0 }
+        Self { constraint, accepted: 0, failure: None }
     }
 
-    /// The mask for the token that follows `reply`.
-    pub fn mask_after(&mut self, reply: &[TokenId]) -> Result<Option<Vec<u32>>, ConstraintError> {
+    /// The masks for the token that follows `reply`, and for those that follow each of `drafts`.
+    /// They end at a draft that is not allowed, since it cannot be accepted.
+    pub fn masks(&mut self, reply: &[TokenId], drafts: &[TokenId]) -> Vec<Option<Vec<u32>>> {
         let unseen = &reply[std::mem::replace(&mut self.accepted, reply.len())..];
+        let mut masks = Vec::new();
         let work = AssertUnwindSafe(|| {
             unseen.iter().try_for_each(|&token| self.constraint.accept(token))?;
-            self.constraint.mask()
+            masks.push(self.constraint.mask()?);
+            let mut fork = None;
+            for (index, &draft) in drafts.iter().enumerate() {
+                if masks[index].as_ref().is_some_and(|mask| !allows(mask, draft)) {
+                    break;
+                }
+                let fork = fork.get_or_insert_with(|| self.constraint.fork());
+                fork.accept(draft)?;
+                masks.push(fork.mask()?);
+            }
+            Ok(())
         });
-        catch_unwind(work).unwrap_or_else(|_| Err(ConstraintError("it panicked".to_owned())))
+        let panicked = |_| Err(ConstraintError("it panicked".to_owned()));
+        let error = catch_unwind(work).unwrap_or_else(panicked).err();
+        self.failure = error.map(|error| (reply.len() + masks.len(), error));
+        masks
     }
+
+    /// Why the reply may not have a token at `index`. A failure after a draft counts only once the
+    /// reply gets there.
+    pub fn failure_at(&mut self, index: usize) -> Option<ConstraintError> {
+        self.failure.take_if(|(at, _)| *at == index).map(|(_, error)| error)
+    }
+}
+
+fn allows(mask: &[u32], token: TokenId) -> bool {
+    mask.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
 }

@@ -1,16 +1,18 @@
 //! An accepted request: all of it that outlives a pre-emption, and the events that it sends.
 
-use std::{ops::Range, sync::atomic::AtomicU64, time::Instant};
+use std::sync::{Arc, Mutex, PoisonError, atomic::AtomicU64};
+use std::{ops::Range, time::Instant};
 
 use flume::Sender;
-use volano_program::{PAGE_TOKENS, Sequence, Token};
+use volano_program::{PAGE_TOKENS, Sequence, Token, TokenId};
 
 use crate::cache::{Hints, PageTokens};
 use crate::constraint::Guide;
 use crate::layout::round_down;
+use crate::speculation::Acceptance;
 use crate::status::{Ticket, Totals};
 use crate::stream::Item;
-use crate::{EngineError, Event, Finish, FinishReason, Request, RequestError, Stream};
+use crate::{Drafts, EngineError, Event, Finish, FinishReason, Request, RequestError, Stream};
 
 /// What the model and the device allow a request.
 #[derive(Clone, Copy)]
@@ -19,6 +21,8 @@ pub(crate) struct Bounds {
     pub vocabulary: usize,
     /// Whether the positions of a reply can stand for those of a prompt.
     pub shares_replies: bool,
+    /// Whether the device can make drafts.
+    pub speculates: bool,
 }
 
 /// A running sequence whose prompt starts like that of a waiting job.
@@ -37,6 +41,8 @@ pub(crate) struct Job {
     pub hints: Hints,
     /// The sequence that it last chose to wait for.
     pub leader: Option<Leader>,
+    pub acceptance: Option<Acceptance>,
+    drafts: Arc<Mutex<Drafts>>,
     guide: Option<Guide>,
     /// The positions that it may share with others.
     shareable: usize,
@@ -76,7 +82,10 @@ impl Job {
         sequence.validate(bounds.vocabulary)?;
 
         let (sender, receiver) = flume::unbounded();
+        let drafts = Arc::<Mutex<Drafts>>::default();
         let job = Self {
+            acceptance: bounds.speculates.then(|| Acceptance::new(&sequence)),
+            drafts: drafts.clone(),
             sequence,
             unscored: 0..if request.prompt_logprobs { tokens - 1 } else { 0 },
             hints: Hints::new(request.boundaries, request.fork, tokens),
@@ -92,7 +101,7 @@ impl Job {
             admitted_at: None,
             prefilled_at: None,
         };
-        Ok((job, Stream::new(receiver)))
+        Ok((job, Stream::new(receiver, drafts)))
     }
 
     /// The tokens that the host knows: the prompt and the reply so far.
@@ -139,12 +148,11 @@ impl Job {
         self.guide.is_some() && !self.is_over()
     }
 
-    /// The mask for its next token, if there is one. If its constraint fails, so does the job.
-    pub fn mask(&mut self) -> Option<Vec<u32>> {
-        self.guide.as_mut()?.mask_after(&self.sequence.reply).unwrap_or_else(|error| {
-            self.fail(error.into());
-            None
-        })
+    /// The masks for its next token, and for those after `drafts`, as far as it has any.
+    pub fn masks(&mut self, drafts: &[TokenId]) -> Vec<Option<Vec<u32>>> {
+        let Sequence { reply, end_tokens, .. } = &self.sequence;
+        let ahead = drafts.split(|draft| end_tokens.contains(draft)).next().unwrap_or_default();
+        self.guide.as_mut().map(|guide| guide.masks(reply, ahead)).unwrap_or_default()
     }
 
     /// Notes that it has a slot, and finds the positions before `cached_tokens` computed.
@@ -186,8 +194,23 @@ impl Job {
         }
     }
 
+    /// Notes what became of a row's drafts.
+    pub fn checked(&mut self, drafts: usize, accepted: usize) {
+        self.count(|totals| &totals.drafted_rows, 1);
+        self.count(|totals| &totals.draft_tokens, drafts);
+        self.count(|totals| &totals.accepted_tokens, accepted);
+        let mut own = self.drafts.lock().unwrap_or_else(PoisonError::into_inner);
+        own.checked += drafts;
+        own.accepted += accepted;
+    }
+
     /// Adds a token to the reply, and ends it by the rule that sets the slot's done flag.
     pub fn sampled(&mut self, token: Token) {
+        let index = self.sequence.reply.len();
+        if let Some(error) = self.guide.as_mut().and_then(|guide| guide.failure_at(index)) {
+            self.fail(error.into());
+        }
+        self.acceptance.iter_mut().for_each(|acceptance| acceptance.observe(token.id));
         let is_end = self.sequence.end_tokens.contains(&token.id);
         self.sequence.reply.push(token.id);
         self.sequence.budget = self.sequence.budget.saturating_sub(1);

@@ -13,6 +13,7 @@ mod request;
 mod room;
 mod running;
 mod scheduler;
+mod speculation;
 mod status;
 mod stream;
 
@@ -22,4 +23,4 @@ pub use plan::{Limits, Plan, PlanError};
 pub use request::{Request, RequestError};
 pub use scheduler::{Load, Scheduler};
 pub use status::{Health, Statistics};
-pub use stream::{EngineError, Event, Finish, FinishReason, Stream};
+pub use stream::{Drafts, EngineError, Event, Finish, FinishReason, Stream};

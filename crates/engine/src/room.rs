@@ -13,8 +13,8 @@ pub(crate) struct Room {
 }
 
 impl Room {
-    /// The room beside `decoding` fed rows. Those wait for the whole step, so while there are any,
-    /// prompts get only a quarter of their room.
+    /// The room beside fed rows of `decoding` tokens. Those wait for the whole step, so while
+    /// there are any, prompts get only a quarter of their room.
     pub fn beside(decoding: usize, capacity: &Capacity) -> Self {
         let share = if decoding == 0 { usize::MAX } else { capacity.prompt_tokens / 4 };
         let rest = capacity.outputs - decoding;

@@ -6,14 +6,16 @@ use crate::cache::{Cache, Lease, Marks};
 use crate::job::Job;
 use crate::layout::{Layout, round_down};
 use crate::room::Room;
+use crate::speculation::{Acceptance, Prospect};
 
 /// What a queued row is there for.
 #[derive(Clone, Copy)]
 pub(crate) struct Receipt {
     /// The [`Running::rank`] of its owner.
     pub rank: u64,
-    /// The position after its last.
-    pub end: usize,
+    /// How many positions it computes, and how many of those are drafts.
+    pub positions: usize,
+    pub drafts: usize,
     pub purpose: Purpose,
     /// Where the recurrent state is copied after it.
     pub snapshot: Option<u32>,
@@ -23,7 +25,15 @@ pub(crate) struct Receipt {
 pub(crate) enum Purpose {
     Read,
     Score,
+    /// It samples after given tokens.
     Sample,
+    Feed,
+}
+
+impl Purpose {
+    pub fn samples(self) -> bool {
+        matches!(self, Self::Sample | Self::Feed)
+    }
 }
 
 /// What keeps a sequence from the row that it wants.
@@ -48,7 +58,8 @@ pub(crate) struct Running {
     marks: Marks,
     /// The positions that come from the host: the prompt, and the reply that it was admitted with.
     given: usize,
-    /// The positions that its rows so far cover. The device is this far at most.
+    /// The positions that its rows so far cover if all their drafts are accepted. The device is
+    /// this far at most.
     queued: usize,
     /// The positions that are known to be computed.
     settled: usize,
@@ -116,13 +127,31 @@ impl Running {
         }
     }
 
-    /// Its next row of decoding, if it wants one that starts before `horizon`.
-    pub fn fed_row(&mut self, cache: &mut Cache, horizon: usize) -> Next {
+    /// Whether it has given tokens that no row covers yet.
+    pub fn is_reading(&self) -> bool {
+        self.queued < self.given
+    }
+
+    /// Whether any of its rows is queued before its last.
+    pub fn is_running_ahead(&self) -> bool {
+        self.unsettled > 1
+    }
+
+    /// What drafts could do for it, if it wants a row of decoding that starts before `horizon`.
+    pub fn prospect(&self, horizon: usize) -> Option<Prospect> {
         let end = self.job.most_positions().min(horizon);
-        if !(self.given..end).contains(&self.queued) || self.is_leaving() {
-            return Ok(None);
-        }
-        self.row(cache, Input::Fed { drafts: Vec::new() }).map(Some)
+        let chance = self.job.acceptance.as_ref().map_or(0.0, Acceptance::chance);
+        ((self.given..end).contains(&self.queued) && !self.is_leaving())
+            .then(|| Prospect { chance, most: end - self.queued - 1 })
+    }
+
+    /// The row that [`Self::prospect`] says that it wants.
+    pub fn fed_row(&mut self, cache: &mut Cache, drafts: usize) -> Next {
+        let input = match drafts {
+            0 => Input::Fed { drafts: Vec::new() },
+            count => Input::Drafted { count },
+        };
+        self.row(cache, input).map(Some)
     }
 
     /// The next chunk of its prompt, or of the reply that it replays. Beyond the one window page
@@ -192,9 +221,12 @@ impl Running {
         let purpose = match &input {
             Input::Given(Given { output: Output::Nothing, .. }) => Purpose::Read,
             Input::Given(Given { output: Output::Score(_), .. }) => Purpose::Score,
-            _ => Purpose::Sample,
+            Input::Given(_) => Purpose::Sample,
+            _ => Purpose::Feed,
         };
-        let receipt = Receipt { rank: self.rank, end, purpose, snapshot: None };
+        let positions = input.positions();
+        let drafts = if purpose == Purpose::Feed { positions - 1 } else { 0 };
+        let receipt = Receipt { rank: self.rank, positions, drafts, purpose, snapshot: None };
         Ok((Row { slot: self.slot, pages, window_pages, input }, receipt))
     }
 
@@ -206,33 +238,43 @@ impl Running {
             Vec::new()
         });
         // A row that finds its slot done does nothing.
-        if self.faulted || receipt.purpose == Purpose::Sample && tokens.is_empty() {
+        if self.faulted || receipt.purpose.samples() && tokens.is_empty() {
             receipt.snapshot.into_iter().for_each(|snapshot| cache.discard(snapshot));
             return;
         }
-        self.advance(cache, receipt);
+        let accepted = tokens.len().saturating_sub(1).min(receipt.drafts);
+        if receipt.drafts > 0 {
+            self.job.checked(receipt.drafts, accepted);
+        }
+        let rejected = receipt.drafts - accepted;
+        let end = self.settled + receipt.positions - rejected;
+        self.queued -= rejected;
         if receipt.purpose == Purpose::Score {
             self.job.scored(tokens);
-            self.job.reached(receipt.end);
+            self.job.reached(end);
         } else {
-            self.job.reached(receipt.end);
+            self.job.reached(end);
             tokens.into_iter().for_each(|token| self.job.sampled(token));
         }
+        self.advance(cache, end, receipt.snapshot);
     }
 
     /// Shares what a row has computed, and gives back the pages that it was the last to read.
-    fn advance(&mut self, cache: &mut Cache, receipt: Receipt) {
-        for tokens in self.job.shareable_pages(self.lease.published()..receipt.end) {
+    fn advance(&mut self, cache: &mut Cache, end: usize, snapshot: Option<u32>) {
+        for tokens in self.job.shareable_pages(self.lease.published()..end) {
             self.lease.publish(cache, tokens, self.queued);
         }
-        for mark in self.marks.after(self.settled).take_while(|&mark| mark <= receipt.end) {
+        for mark in self.marks.after(self.settled).take_while(|&mark| mark <= end) {
             self.lease.keep_window(cache, mark);
         }
-        if let Some(snapshot) = receipt.snapshot {
+        if let Some(snapshot) = snapshot {
             self.lease.keep_snapshot(cache, snapshot);
         }
-        self.settled = receipt.end;
-        self.lease.trim(cache, self.settled);
+        self.settled = end;
+        self.lease.trim(cache, end);
+        if self.unsettled == 0 && !self.is_reading() {
+            self.lease.shrink(cache, end);
+        }
     }
 
     /// Gives back its pages, and leaves its latest state with the cache. If it returns a snapshot,

@@ -43,6 +43,12 @@ pub struct Statistics {
     pub prefix_queries: u64,
     /// Those that were found.
     pub prefix_hits: u64,
+    /// Rows that had drafts.
+    pub drafted_rows: u64,
+    /// The drafts in them.
+    pub draft_tokens: u64,
+    /// Those that were accepted.
+    pub accepted_tokens: u64,
 }
 
 #[derive(Default)]
@@ -52,6 +58,9 @@ pub(crate) struct Totals {
     pub preemptions: AtomicU64,
     pub prefix_queries: AtomicU64,
     pub prefix_hits: AtomicU64,
+    pub drafted_rows: AtomicU64,
+    pub draft_tokens: AtomicU64,
+    pub accepted_tokens: AtomicU64,
 }
 
 pub(crate) struct Status {
@@ -116,6 +125,9 @@ impl Status {
             preemptions: self.totals.preemptions.load(Relaxed),
             prefix_queries: self.totals.prefix_queries.load(Relaxed),
             prefix_hits: self.totals.prefix_hits.load(Relaxed),
+            drafted_rows: self.totals.drafted_rows.load(Relaxed),
+            draft_tokens: self.totals.draft_tokens.load(Relaxed),
+            accepted_tokens: self.totals.accepted_tokens.load(Relaxed),
         }
     }
 

@@ -1,6 +1,7 @@
 //! What comes back for a request.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use flume::{Receiver, RecvTimeoutError};
 use volano_program::{BackendError, Fault, Token};
@@ -62,6 +63,15 @@ pub struct Finish {
     pub decode_time: Duration,
 }
 
+/// What speculation has done for a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drafts {
+    /// Drafts that the model has checked.
+    pub checked: usize,
+    /// Those that were right, each of which saved a step.
+    pub accepted: usize,
+}
+
 /// A request failed after it was accepted.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum EngineError {
@@ -86,13 +96,19 @@ pub(crate) type Item = Result<Event, EngineError>;
 pub struct Stream {
     /// `None` after the last event.
     events: Option<Receiver<Item>>,
+    drafts: Arc<Mutex<Drafts>>,
     /// Keeps the engine's thread running.
     pub(crate) engine: Option<Engine>,
 }
 
 impl Stream {
-    pub(crate) fn new(events: Receiver<Item>) -> Self {
-        Self { events: Some(events), engine: None }
+    pub(crate) fn new(events: Receiver<Item>, drafts: Arc<Mutex<Drafts>>) -> Self {
+        Self { events: Some(events), drafts, engine: None }
+    }
+
+    /// Its drafts so far, which may be ahead of the events that have been read.
+    pub fn drafts(&self) -> Drafts {
+        *self.drafts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Awaits the next event, on any runtime.

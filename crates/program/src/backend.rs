@@ -3,7 +3,8 @@
 use std::{error::Error, time::Duration};
 
 use crate::{
-    Holder, Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError, WeightError,
+    Holder, Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError, TokenId,
+    WeightError,
 };
 
 /// The sizes that a back end allocates for, once, at load.
@@ -80,9 +81,9 @@ pub trait Device: Send + Sync {
 
 /// A loaded program, behind a queue.
 ///
-/// Calls take effect in the order in which they are made, and only [`Self::receive`] and
-/// [`Self::logits`] wait for the device. Each step is one `forward`, one `sample` before the next
-/// `forward`, and some time later one `receive`.
+/// Calls take effect in the order in which they are made, and only [`Self::receive`],
+/// [`Self::drafts`] and [`Self::logits`] wait for the device. Each step is one `forward`, one
+/// `sample` before the next `forward`, and some time later one `receive`.
 pub trait Backend: Send {
     /// Gives a slot to a new sequence, and clears its done flag.
     fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError>;
@@ -93,6 +94,10 @@ pub trait Backend: Send {
 
     /// Queues a step's forward pass.
     fn forward(&mut self, step: &Step) -> Result<(), BackendError>;
+
+    /// Between `forward` and `sample`, waits for the drafts of an [`crate::Input::Drafted`] row,
+    /// on which its masks depend. Those of a row that does nothing are arbitrary.
+    fn drafts(&mut self, row: usize) -> Result<Vec<TokenId>, BackendError>;
 
     /// Queues the sampler for the last forward pass. It is a call of its own so that the host can
     /// work out a grammar's masks while that pass runs.
@@ -109,6 +114,12 @@ pub trait Backend: Send {
     /// reuse what a reply computed.
     fn kinds_agree(&self) -> bool {
         false
+    }
+
+    /// Roughly what another generated token adds to a step of one, as a share of that step, if it
+    /// needs no other weights. The default suits a few cores of a CPU.
+    fn token_cost(&self) -> f32 {
+        0.2
     }
 
     /// Runs the last step's work again, to time each kind of op in it. This spoils the state of

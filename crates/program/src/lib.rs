@@ -4,6 +4,7 @@
 //! into a [`Backend`], which the engine feeds with [`Step`]s. [`reference`] says what each op means.
 
 mod backend;
+mod draft;
 mod encoding;
 pub mod host;
 mod matrix;
@@ -15,6 +16,7 @@ mod sequence;
 mod step;
 
 pub use backend::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Timing};
+pub use draft::{Drafter, History};
 pub use encoding::{BLOCK, Code, Encoding, FloatType, Grouped, Offset, Scale};
 pub use matrix::{EncodedRows, Matrix, WeightError, WeightSource};
 pub use op::{

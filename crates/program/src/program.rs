@@ -1,7 +1,7 @@
 //! A whole model as a list of ops whose shapes are known to agree.
 
 use crate::op::{Problem, require};
-use crate::{Attention, Encoding, Keys, Op, PAGE_TOKENS, Value};
+use crate::{Attention, Drafter, Encoding, Keys, Op, PAGE_TOKENS, Value};
 
 /// A model: ops that run in order and leave logits for the sampler.
 #[derive(Clone, Debug)]
@@ -13,9 +13,21 @@ pub struct Program {
     embedding_width: usize,
     window: Option<usize>,
     is_recurrent: bool,
+    drafter: Option<Drafter>,
 }
 
 impl Program {
+    /// The same model, for which a device can make drafts.
+    #[must_use]
+    pub fn with_drafter(self, drafter: Drafter) -> Self {
+        Self { drafter: Some(drafter), ..self }
+    }
+
+    /// Where its drafts come from.
+    pub fn drafter(&self) -> Option<&Drafter> {
+        self.drafter.as_ref()
+    }
+
     /// The elements of each [`Value`].
     pub fn widths(&self) -> &[usize] {
         &self.widths
@@ -132,6 +144,7 @@ impl ProgramBuilder {
             embedding_width: embed.table.columns,
             window: self.ops.iter().filter_map(|op| attention(op)?.window).max(),
             is_recurrent: self.ops.iter().any(|op| matches!(op, Op::DeltaNet(_))),
+            drafter: None,
             widths: self.widths,
             ops: self.ops,
         })

@@ -76,6 +76,12 @@ pub enum Input {
         /// row may not be a prompt's.
         drafts: Vec<TokenId>,
     },
+    /// Like [`Self::Fed`], with drafts that the device gets from [`Program::drafter`]. They need
+    /// nothing from the host, so such rows can be queued ahead.
+    Drafted {
+        /// How many.
+        count: usize,
+    },
 }
 
 /// Tokens from the host. The slot's position moves to their end.
@@ -176,7 +182,7 @@ impl Input {
     pub fn kind(&self) -> Kind {
         match self {
             Self::Given(given) => given.kind,
-            Self::Fed { .. } => Kind::Generated,
+            Self::Fed { .. } | Self::Drafted { .. } => Kind::Generated,
         }
     }
 
@@ -185,6 +191,7 @@ impl Input {
         match self {
             Self::Given(given) => given.tokens.len(),
             Self::Fed { drafts } => 1 + drafts.len(),
+            Self::Drafted { count } => 1 + count,
         }
     }
 
@@ -228,6 +235,10 @@ impl Step {
                 Input::Fed { drafts } => {
                     require(drafts.len() <= MAX_DRAFTS, "too many drafts")?;
                     require_known(drafts, program.token_ids())?;
+                }
+                Input::Drafted { count } => {
+                    require(*count <= MAX_DRAFTS, "too many drafts")?;
+                    require(program.drafter().is_some(), "the program has no drafter")?;
                 }
             }
         }

@@ -77,6 +77,9 @@ impl Metrics {
             ("num_preemptions", "Times that a request gave up its pages", engine.preemptions),
             ("prefix_cache_queries", "Tokens looked up in the cache", engine.prefix_queries),
             ("prefix_cache_hits", "Tokens found in the cache", engine.prefix_hits),
+            ("spec_decode_num_drafts", "Runs of drafts that were checked", engine.drafted_rows),
+            ("spec_decode_num_draft_tokens", "Drafts that were checked", engine.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafts that were right", engine.accepted_tokens),
         ] {
             registry.register(named(name), help, ConstCounter::new(total));
         }

@@ -124,6 +124,7 @@ fn malformed_steps(rig: &Rig, seat: &Seat) -> Vec<(&'static str, Vec<Row>)> {
     let with_window_pages = |pages| vec![Row { window_pages: pages, ..sound() }];
     let mut steps = vec![
         ("no rows", vec![]),
+        ("drafts without a drafter", vec![seat.row_over(1, Input::Drafted { count: 1 })]),
         ("no tokens", vec![seat.prefill(&[])]),
         ("a slot twice", vec![sound(), sound()]),
         ("no such slot", vec![Row { slot: SlotId(capacity.slots as u32), ..sound() }]),

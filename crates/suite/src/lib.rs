@@ -4,6 +4,7 @@
 //! then panics with the worst failures of each program. [`backend_tests!`] makes a `#[test]` of each.
 
 mod decoder;
+mod drafters;
 mod faults;
 mod models;
 mod ops;
@@ -18,6 +19,7 @@ mod state;
 mod token_loop;
 
 pub use decoder::{Decoder, DeltaShape, ExpertShape};
+pub use drafters::looked_up_drafts;
 pub use faults::{faults_stay_in_their_row, malformed_input_is_refused};
 pub use models::{hybrid_model, sparse_model, windowed_model};
 pub use ops::{
@@ -68,6 +70,7 @@ macro_rules! backend_tests {
             replay()
             steps_queued_ahead()
             drafts()
+            looked_up_drafts()
             faults_stay_in_their_row()
             malformed_input_is_refused()
             same_answer()

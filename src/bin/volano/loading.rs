@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, sync::Mutex};
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use volano::{Builder, DeviceChoice, Download, LoadProgress, Model, Progress};
+use volano::{Builder, DeviceChoice, Download, LoadProgress, Model, Progress, Speculation};
 
 #[derive(clap::Args)]
 pub struct Loading {
@@ -25,6 +25,9 @@ pub struct Loading {
     /// The most device memory to use, such as 12GiB [default: most of what is free]
     #[arg(long, value_name = "SIZE", help_heading = HEADING)]
     memory: Option<ByteSize>,
+    /// Where drafts come from: auto, off or ngram. It never changes a reply
+    #[arg(long, value_name = "SOURCE", default_value = "auto", help_heading = "Speculation")]
+    speculate: Speculation,
 }
 
 const HEADING: &str = "Device and memory";
@@ -38,6 +41,7 @@ impl Loading {
             .context(self.context)
             .cache_tokens(self.cache_tokens)
             .memory(self.memory.map(|size| size.as_u64()))
+            .speculate(self.speculate)
             .progress(move |progress| meter.lock().into_iter().for_each(|mut m| m.load(&progress)))
     }
 }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use volano::{Error, Event, Finish, FinishReason, Message, Model, Request};
+use volano::{Drafts, Error, Event, Finish, FinishReason, Message, Model, Request};
 
 use crate::{Failure, loading::Meter, note};
 
@@ -79,6 +79,9 @@ fn statistics(finish: &Finish, model: &Model, request: &Request) -> String {
         // The first token comes with the prompt.
         let rate = (generated_tokens - 1) as f64 / finish.decode_time.as_secs_f64();
         line += &format!(" at {rate:.1} tok/s");
+    }
+    if let Drafts { checked: checked @ 1.., accepted } = finish.drafts {
+        line += &format!(", {accepted} of {checked} drafts accepted");
     }
     let temperature = request.sampling.temperature.unwrap_or(model.codec().sampling().temperature);
     line += &format!(", temperature {temperature}");

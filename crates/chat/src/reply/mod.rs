@@ -87,6 +87,8 @@ pub struct Finish {
     pub cached_tokens: usize,
     /// Those of `generated_tokens` that were reasoning, with its tags.
     pub reasoning_tokens: usize,
+    /// What speculation did for it.
+    pub drafts: engine::Drafts,
     /// From submission to the reply's first token.
     pub first_token_time: Duration,
     /// From the reply's first token to its last.
@@ -203,7 +205,7 @@ impl Reply {
     }
 
     fn end(&mut self, reason: FinishReason, first_token_time: Duration, decode_time: Duration) {
-        self.stream = None;
+        let drafts = self.stream.take().map(|stream| stream.drafts()).unwrap_or_default();
         let (events, reason, reasoning_tokens) = self.transcript.finish(reason);
         self.ready.extend(events.into_iter().map(Ok));
         self.emit(Event::Finished(Finish {
@@ -212,6 +214,7 @@ impl Reply {
             generated_tokens: self.generated_tokens,
             cached_tokens: self.cached_tokens,
             reasoning_tokens,
+            drafts,
             first_token_time,
             decode_time,
         }));

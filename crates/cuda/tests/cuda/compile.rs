@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Mutex};
 use volano_cuda::Chip;
 use volano_program::reference::Reference;
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Encoding, Footprint, LoadProgress, Program,
+    Backend, BackendError, Capacity, Device, Drafter, Encoding, Footprint, LoadProgress, Program,
 };
 use volano_suite::Decoder;
 
@@ -75,6 +75,7 @@ fn every_kernel_compiles() {
         compiler.compile(&Decoder::gpt_oss_20b(2).program(), 1);
         compiler
             .compile(&Decoder { encoding: Encoding::ALL[2], ..Decoder::default() }.program(), 4096);
+        compiler.compile(&Decoder::default().program().with_drafter(Drafter::Lookup), 1);
         assert_eq!(compiler.kernels.into_inner().unwrap(), kernels, "{chip:?}");
     }
 }

@@ -136,6 +136,16 @@ impl Lease {
         }
     }
 
+    /// Gives back the pages that rows took for drafts beyond `positions`, and all duplicates. No
+    /// row may be queued.
+    pub fn shrink(&mut self, cache: &mut Cache, positions: usize) {
+        let duplicates = self.duplicates.drain(..).map(|(_, page)| page);
+        let beyond = self.pages.drain(pages(positions)..);
+        beyond.chain(duplicates).for_each(|page| cache.pages.release(page.0));
+        let kept = pages(positions).min(self.window_pages.len());
+        self.window_pages.drain(kept..).for_each(|page| cache.window_pages.release(page.0));
+    }
+
     /// Gives back everything. No queued row may name any of it.
     pub fn close(self, cache: &mut Cache) {
         let duplicates = self.duplicates.iter().map(|(_, page)| page);

@@ -79,6 +79,12 @@ impl Cache {
         share(&self.pages).max(share(&self.window_pages))
     }
 
+    /// Whether this many sequences could each take one more page.
+    pub fn has_pages_for(&self, sequences: usize) -> bool {
+        self.pages.available() >= sequences
+            && (self.window_pages.available() >= sequences || !self.layout.has_window())
+    }
+
     /// Whether going on from a node takes more than its path, and there is somewhere to keep that.
     pub fn keeps_state(&self) -> bool {
         if self.layout.is_recurrent { self.snapshots.size() > 0 } else { self.layout.has_window() }

@@ -13,7 +13,8 @@ impl Scheduler {
         let mut has_read = false;
         for receipt in receipts {
             while let Some(place) = self.constrained(receipt)
-                && self.running[place].job.known() < receipt.end
+                && receipt.purpose == Purpose::Feed
+                && self.running[place].is_running_ahead()
                 && self.read()?
             {
                 has_read = true;
@@ -22,26 +23,31 @@ impl Scheduler {
         Ok(has_read)
     }
 
-    pub(super) fn masks(&mut self, receipts: &[Receipt]) -> Vec<Mask> {
+    pub(super) fn masks(&mut self, receipts: &[Receipt]) -> Result<Vec<Mask>, BackendError> {
         let mut rows = vec![None; self.running.len()];
         for (row, receipt) in receipts.iter().enumerate() {
             if let Some(place) = self.constrained(receipt) {
-                rows[place] = Some(row);
+                let drafts =
+                    if receipt.drafts > 0 { self.backend.drafts(row)? } else { Vec::new() };
+                rows[place] = Some((row, drafts));
             }
         }
         let jobs = rows.into_iter().zip(&mut self.running);
         let jobs: Vec<_> = jobs.filter_map(|(row, one)| Some((row?, &mut one.job))).collect();
         if jobs.is_empty() {
-            return Vec::new();
+            return Ok(Vec::new());
         }
         // A single job stays on this thread.
-        let masks = jobs.into_par_iter();
-        masks.filter_map(|(row, job)| Some(Mask { row, draft: 0, allowed: job.mask()? })).collect()
+        let masks = jobs.into_par_iter().flat_map_iter(|((row, drafts), job)| {
+            let masks = job.masks(&drafts).into_iter().enumerate();
+            masks.filter_map(move |(draft, allowed)| Some(Mask { row, draft, allowed: allowed? }))
+        });
+        Ok(masks.collect())
     }
 
     /// The place of the row's owner, if the row needs a mask.
     fn constrained(&self, receipt: &Receipt) -> Option<usize> {
-        let place = self.place(receipt.rank).filter(|_| receipt.purpose == Purpose::Sample)?;
+        let place = self.place(receipt.rank).filter(|_| receipt.purpose.samples())?;
         self.running[place].job.is_constrained().then_some(place)
     }
 }

@@ -17,6 +17,7 @@ use crate::cache::Cache;
 use crate::job::{Bounds, Job};
 use crate::layout::Layout;
 use crate::running::{Receipt, Running};
+use crate::speculation::StepCost;
 use crate::status::Status;
 use crate::{EngineError, Health, Request, RequestError, Stream};
 
@@ -44,6 +45,7 @@ pub struct Scheduler {
     pub(crate) bounds: Bounds,
     pub(crate) status: Arc<Status>,
     cache: Cache,
+    cost: StepCost,
     free_slots: Vec<SlotId>,
     /// Oldest first.
     waiting: VecDeque<Job>,
@@ -81,7 +83,9 @@ impl Scheduler {
                 context: layout.longest(capacity),
                 vocabulary: program.vocabulary().min(program.token_ids()),
                 shares_replies: backend.kinds_agree(),
+                speculates: program.drafter().is_some(),
             },
+            cost: StepCost::new(program, backend.token_cost()),
             backend,
             status: Arc::new(Status::new(capacity.slots)),
             cache: Cache::new(layout, capacity),

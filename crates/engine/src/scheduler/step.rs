@@ -6,6 +6,7 @@ use volano_program::{BackendError, Holder, Row, Step, StepError};
 use super::Scheduler;
 use crate::room::Room;
 use crate::running::{Receipt, Running, Shortage};
+use crate::speculation::share_drafts;
 
 /// A step whose sampler has yet to be queued.
 pub(super) struct Forward {
@@ -37,7 +38,7 @@ impl Scheduler {
     }
 
     pub(super) fn sample(&mut self, forward: Forward) -> Result<(), BackendError> {
-        let masks = self.masks(&forward.receipts);
+        let masks = self.masks(&forward.receipts)?;
         self.backend.sample(&masks)?;
         self.queued.push_back(forward.receipts);
         forward.copies.into_iter().try_for_each(|(from, to)| self.backend.copy_state(from, to))
@@ -60,9 +61,16 @@ impl Scheduler {
     /// Adds a row for each decoding sequence that has a page for it. The others sit this step out,
     /// and it returns the rank of their oldest.
     fn add_fed_rows(&mut self, rows: &mut Vec<(Row, Receipt)>, horizon: usize) -> Option<u64> {
+        let is_reading = self.running.iter().any(Running::is_reading);
+        let decoding =
+            self.running.iter_mut().filter_map(|one| Some((one.prospect(horizon)?, one)));
+        let (prospects, decoding): (Vec<_>, Vec<_>) = decoding.unzip();
+        // Drafts take no room that a prompt wants, and no page that would cost a pre-emption.
+        let is_spare = !is_reading && self.cache.has_pages_for(decoding.len());
+        let room = if is_spare { self.capacity.outputs - decoding.len() } else { 0 };
         let mut starved = None;
-        for one in &mut self.running {
-            match one.fed_row(&mut self.cache, horizon) {
+        for (one, drafts) in decoding.into_iter().zip(share_drafts(&prospects, room, &self.cost)) {
+            match one.fed_row(&mut self.cache, drafts) {
                 Ok(row) => rows.extend(row),
                 Err(_) => starved = starved.or(Some(one.rank)),
             }
@@ -74,7 +82,8 @@ impl Scheduler {
     /// pages, it returns its rank.
     fn add_given_rows(&mut self, rows: &mut Vec<(Row, Receipt)>, horizon: usize) -> Option<u64> {
         let decoding = rows.len();
-        let mut room = Room::beside(decoding, &self.capacity);
+        let tokens = rows.iter().map(|(_, receipt)| receipt.positions).sum();
+        let mut room = Room::beside(tokens, &self.capacity);
         for one in &mut self.running {
             match one.given_row(&mut self.cache, &mut room, decoding, horizon) {
                 Ok(row) => rows.extend(row),

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 use volano_program::{
-    Backend, BackendError, Capacity, Fault, Holder, Input, Kind, Mask, Outcome, Output,
+    Backend, BackendError, Capacity, Fault, History, Holder, Input, Kind, Mask, Outcome, Output,
     PAGE_TOKENS, PageId, Program, Row, Sequence, SlotId, Step, StepError, Token, TokenId,
 };
 
@@ -68,7 +68,33 @@ impl Fake {
         }
     }
 
-    fn run(&mut self, row: &Row, mask: Option<&Mask>) -> Outcome {
+    /// Runs a row one position after another. Rejected drafts leave their mark on pages alone.
+    fn run(&mut self, row: &Row, masks: &[&Mask]) -> Outcome {
+        let index = row.slot.0 as usize;
+        let mask = |draft| masks.iter().copied().find(|mask| mask.draft == draft);
+        let drafts = self.drafts_for(row);
+        let end = self.slots[index].position + 1 + drafts.len();
+        let mut tokens = self.run_certain(row, mask(0))?;
+        if drafts.is_empty() || tokens.is_empty() {
+            return Ok(tokens);
+        }
+        while !self.slots[index].done
+            && drafts.get(tokens.len() - 1) == tokens.last().map(|t| &t.id)
+        {
+            tokens.extend(self.run_certain(row, mask(tokens.len()))?);
+        }
+        let state = self.states[index];
+        (self.slots[index].position..end).for_each(|position| self.write(row, position, 0));
+        self.states[index] = state;
+        Ok(tokens)
+    }
+
+    fn drafts_for(&self, row: &Row) -> Vec<TokenId> {
+        let Input::Drafted { count } = row.input else { return Vec::new() };
+        History::of(&self.slots[row.slot.0 as usize].sequence).guess().take(count).collect()
+    }
+
+    fn run_certain(&mut self, row: &Row, mask: Option<&Mask>) -> Outcome {
         let index = row.slot.0 as usize;
         let slot = &self.slots[index];
         if slot.done {
@@ -76,9 +102,7 @@ impl Fake {
         }
         let (start, tokens, output) = match &row.input {
             Input::Given(given) => (given.position as usize, given.tokens.clone(), &given.output),
-            Input::Fed { .. } => {
-                (slot.position, vec![*slot.sequence.reply.last().unwrap()], &Output::Sample)
-            }
+            _ => (slot.position, vec![*slot.sequence.reply.last().unwrap()], &Output::Sample),
         };
         let is_faulty = self.faults.as_mut().is_some_and(|(rng, chance)| rng.f64() < *chance);
         let differs = !self.kinds_agree && row.input.kind() == Kind::Generated;
@@ -133,7 +157,11 @@ impl Fake {
 impl Slot {
     fn draw(&mut self, logits: u64, mask: Option<&Mask>) -> Result<TokenId, Fault> {
         let sequence = &mut self.sequence;
-        let first = mix([logits, sequence.sampling.seed, sequence.reply.len() as u64]) as u8;
+        let mut first = mix([logits, sequence.sampling.seed, sequence.reply.len() as u64]) as u8;
+        // A greedy reply mostly repeats itself.
+        if sequence.sampling.is_greedy() && first > 24 {
+            first = History::of(sequence).guess().next().unwrap() as u8;
+        }
         let allows =
             |id: u32| mask.is_none_or(|mask| mask.allowed[id as usize / 32] >> (id % 32) & 1 == 1);
         let mut ids = (0..=u8::MAX).map(|offset| TokenId::from(first.wrapping_add(offset)));
@@ -166,10 +194,15 @@ impl Backend for Fake {
         Ok(())
     }
 
+    fn drafts(&mut self, row: usize) -> Result<Vec<TokenId>, BackendError> {
+        Ok(self.drafts_for(&self.unsampled[row]))
+    }
+
     fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {
         let mut outcomes = Vec::new();
         for (index, row) in std::mem::take(&mut self.unsampled).iter().enumerate() {
-            let outcome = self.run(row, masks.iter().find(|mask| mask.row == index));
+            let masks: Vec<_> = masks.iter().filter(|mask| mask.row == index).collect();
+            let outcome = self.run(row, &masks);
             self.slots[row.slot.0 as usize].done |= outcome.is_err();
             outcomes.push(outcome);
         }

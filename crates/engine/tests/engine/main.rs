@@ -9,4 +9,5 @@ mod rig;
 mod same_answer;
 mod scheduling;
 mod simulation;
+mod speculation;
 mod watched;

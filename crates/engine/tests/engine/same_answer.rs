@@ -47,7 +47,7 @@ fn bits(answer: &Answer) -> Vec<(u32, u32)> {
 }
 
 #[track_caller]
-fn assert_same(answers: &[Answer], expected: &[Answer], name: &str) {
+pub fn assert_same(answers: &[Answer], expected: &[Answer], name: &str) {
     for (index, (answer, expected)) in answers.iter().zip(expected).enumerate() {
         assert_eq!(bits(answer), bits(expected), "request {index}, {name}");
         assert_eq!(answer.finish().reason, expected.finish().reason);

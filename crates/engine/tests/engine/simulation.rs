@@ -3,7 +3,7 @@
 
 use fastrand::Rng;
 use volano_engine::{EngineError, Request};
-use volano_program::{Capacity, PAGE_TOKENS, Program};
+use volano_program::{Capacity, Drafter, MAX_DRAFTS, PAGE_TOKENS, Program};
 
 use crate::constraints::Grammar;
 use crate::fake::Fake;
@@ -32,7 +32,7 @@ fn cases(program: &Program, kinds_agree: bool, rng: &mut Rng) -> Vec<(Request, A
         }
         let end = if rng.u8(..4) == 0 { prompt.len() } else { length(rng, CONTEXT - 100) };
         prompt.extend(tokens(rng.u64(..), end.max(1).saturating_sub(prompt.len())));
-        let request = Request {
+        let mut request = Request {
             boundaries: (0..rng.usize(..5)).map(|_| length(rng, prompt.len())).collect(),
             fork: rng.bool().then(|| length(rng, prompt.len())),
             prompt_logprobs: rng.u8(..8) == 0,
@@ -41,6 +41,7 @@ fn cases(program: &Program, kinds_agree: bool, rng: &mut Rng) -> Vec<(Request, A
             prompt,
             ..request(seed, 0, length(rng, 200))
         };
+        request.sampling.temperature = (seed % 3 / 2) as f32;
         let solo = Capacity { slots: 1, context: CONTEXT, queued_steps: 1, ..ROOMY };
         let answer = Rig::fake(program, solo, kinds_agree).answer(&request);
         cases.push((request, answer));
@@ -74,6 +75,8 @@ struct Seen {
     faults: usize,
     grammar_failures: usize,
     device_failures: usize,
+    /// By the drafts that a row had accepted.
+    accepted: [usize; MAX_DRAFTS + 1],
 }
 
 fn run(
@@ -85,6 +88,8 @@ fn run(
 ) {
     let rng = &mut Rng::with_seed(seed);
     let capacity = capacity(program, rng);
+    let drafted = program.clone().with_drafter(Drafter::Lookup);
+    let program = if rng.bool() { &drafted } else { program };
     let mut fake = Fake::new(program, capacity, kinds_agree);
     fake.faults = (rng.u8(..3) == 0).then(|| (rng.fork(), 0.02));
     let mut rig = Rig::over(Box::new(fake), program, capacity);
@@ -106,6 +111,7 @@ fn run(
     rig.scheduler.run_to(usize::MAX);
     let has_failed = {
         let log = rig.log();
+        log.accepted.iter().for_each(|&drafts| seen.accepted[drafts] += 1);
         log.failure_at.is_some_and(|step| step < log.submitted_when_read.len())
     };
     if !has_failed {
@@ -154,9 +160,10 @@ fn simulate(windows: &[Option<usize>], is_recurrent: bool) {
             run(&program, kinds_agree, &cases, seed, &mut seen);
         }
     }
-    let Seen { finished, preempted, cached, faults, grammar_failures, device_failures } = seen;
+    let Seen { finished, preempted, cached, faults, grammar_failures, device_failures, accepted } =
+        seen;
     let counts = [finished, preempted, cached, faults, grammar_failures, device_failures];
-    assert!(counts.iter().all(|&count| count >= 20), "{seen:?}");
+    assert!(counts.iter().chain(&accepted).all(|&count| count >= 20), "{seen:?}");
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! A back end that holds the scheduler to the contract, logs what it sees, and can be made to fail.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     sync::{Arc, Mutex},
 };
 
 use volano_program::{
     Backend, BackendError, Capacity, Fault, Holder, Input, Kind, Mask, Outcome, PAGE_TOKENS,
-    PageId, Program, Row, Sequence, SlotId, Step,
+    PageId, Program, Row, Sequence, SlotId, Step, TokenId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub enum Call {
 pub struct Log {
     pub calls: Vec<Call>,
     pub steps: Vec<Step>,
+    /// Each count of drafts that a row with any has had accepted.
+    pub accepted: BTreeSet<usize>,
     /// For each step that was read, how many had been submitted by then.
     pub submitted_when_read: Vec<usize>,
     /// The step and the row whose error word is set.
@@ -44,17 +46,25 @@ pub fn positions(step: &Step, kind: Kind) -> usize {
     inputs.filter(|input| input.kind() == kind).map(Input::positions).sum()
 }
 
-/// The pages of each pool that a row reads, and those of them that it writes.
+/// A row that has not been read.
 struct Access {
-    slot: SlotId,
-    reads: [Vec<PageId>; 2],
-    writes: [Vec<PageId>; 2],
+    row: Row,
+    /// Its first position, if no more drafts are accepted than are known to be.
+    start: usize,
 }
 
 impl Access {
-    fn disturbs(&self, other: &Self) -> bool {
-        let overlap = |pool: usize| self.writes[pool].iter().any(|p| other.reads[pool].contains(p));
-        self.slot != other.slot && (overlap(0) || overlap(1))
+    /// The pages of each pool from these positions on.
+    fn pages(&self, positions: [usize; 2]) -> [&[PageId]; 2] {
+        let pools = [&self.row.pages, &self.row.window_pages];
+        [0, 1].map(|pool| pools[pool].get(positions[pool] / PAGE_TOKENS..).unwrap_or_default())
+    }
+
+    fn disturbs(&self, other: &Self, window: usize) -> bool {
+        let writes = self.pages([self.start; 2]);
+        let reads = other.pages([0, (other.start + 1).saturating_sub(window)]);
+        let overlap = |pool: usize| writes[pool].iter().any(|page| reads[pool].contains(page));
+        self.row.slot != other.row.slot && (overlap(0) || overlap(1))
     }
 }
 
@@ -63,7 +73,7 @@ pub struct Watched {
     log: Arc<Mutex<Log>>,
     window: usize,
     depth: usize,
-    /// Where each slot's queued rows end.
+    /// Where each slot's queued rows end, by the same rule.
     ends: HashMap<SlotId, usize>,
     unsettled: VecDeque<Vec<Access>>,
     awaits_sampler: bool,
@@ -82,27 +92,30 @@ impl Watched {
     }
 
     fn access(&mut self, row: &Row) -> Access {
-        let start = match &row.input {
-            Input::Given(given) => given.position as usize,
-            Input::Fed { .. } => self.ends[&row.slot],
+        let (start, certain) = match &row.input {
+            Input::Given(given) => (given.position as usize, given.tokens.len()),
+            _ => (self.ends[&row.slot], 1),
         };
-        self.ends.insert(row.slot, start + row.input.positions());
-        let from = |pages: &[PageId], position| {
-            pages.get(position / PAGE_TOKENS..).unwrap_or_default().to_vec()
-        };
-        let seen = (start + 1).saturating_sub(self.window);
-        Access {
-            slot: row.slot,
-            reads: [from(&row.pages, 0), from(&row.window_pages, seen)],
-            writes: [from(&row.pages, start), from(&row.window_pages, start)],
-        }
+        self.ends.insert(row.slot, start + certain);
+        Access { row: row.clone(), start }
+    }
+
+    /// Moves a slot's queued rows on by the drafts that were accepted before them.
+    fn accept(&mut self, slot: SlotId, drafts: usize) {
+        self.log.lock().unwrap().accepted.insert(drafts);
+        *self.ends.get_mut(&slot).unwrap() += drafts;
+        let later = self.unsettled.iter_mut().flatten().filter(|later| later.row.slot == slot);
+        later.for_each(|later| later.start += drafts);
     }
 }
 
 impl Backend for Watched {
     fn admit(&mut self, slot: SlotId, sequence: &Sequence) -> Result<(), BackendError> {
         let mut rows = self.unsettled.iter().flatten();
-        assert!(rows.all(|row| row.slot != slot), "{slot:?} is reused while a step names it");
+        assert!(
+            rows.all(|access| access.row.slot != slot),
+            "{slot:?} is reused while a step names it"
+        );
         assert!(!self.awaits_sampler, "a sequence is admitted inside a step");
         self.backend.admit(slot, sequence)
     }
@@ -117,7 +130,9 @@ impl Backend for Watched {
         self.awaits_sampler = true;
         let rows: Vec<_> = step.rows.iter().map(|row| self.access(row)).collect();
         for other in self.unsettled.iter().flatten().chain(&rows) {
-            let clash = rows.iter().any(|row| row.disturbs(other) || other.disturbs(row));
+            let clash = rows
+                .iter()
+                .any(|row| row.disturbs(other, self.window) || other.disturbs(row, self.window));
             assert!(!clash, "a page is written while another sequence's row names it");
         }
         self.unsettled.push_back(rows);
@@ -127,6 +142,11 @@ impl Backend for Watched {
         self.backend.forward(step)
     }
 
+    fn drafts(&mut self, row: usize) -> Result<Vec<TokenId>, BackendError> {
+        assert!(self.awaits_sampler);
+        self.backend.drafts(row)
+    }
+
     fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {
         assert!(std::mem::take(&mut self.awaits_sampler));
         self.log.lock().unwrap().calls.push(Call::Sample);
@@ -134,7 +154,7 @@ impl Backend for Watched {
     }
 
     fn receive(&mut self) -> Result<Vec<Outcome>, BackendError> {
-        self.unsettled.pop_front();
+        let rows = self.unsettled.pop_front().unwrap();
         let mut log = self.log.lock().unwrap();
         let (step, submitted) = (log.submitted_when_read.len(), log.steps.len());
         log.calls.push(Call::Receive);
@@ -147,11 +167,24 @@ impl Backend for Watched {
         if let Some((_, row)) = log.fault_at.filter(|at| at.0 == step) {
             outcomes[row] = Err(Fault::NotFinite);
         }
+        drop(log);
+        for (Access { row, .. }, outcome) in rows.iter().zip(&outcomes) {
+            if let (Input::Drafted { .. }, Ok([_, accepted @ ..])) =
+                (&row.input, outcome.as_deref())
+            {
+                self.accept(row.slot, accepted.len());
+            }
+        }
         Ok(outcomes)
     }
 
     fn logits(&mut self) -> Result<Vec<f32>, BackendError> {
         self.backend.logits()
+    }
+
+    /// As low as a GPU's, so that rows get all the drafts that they can use.
+    fn token_cost(&self) -> f32 {
+        0.04
     }
 
     fn kinds_agree(&self) -> bool {

@@ -123,6 +123,7 @@ impl<K: Kernels> HostBackend<K> {
 
     fn run_forward(&mut self, step: Step) -> Result<(), BackendError> {
         self.rows = step.rows.into_iter().map(|row| (row, Ok(false))).collect();
+        self.look_up_drafts();
         let mut spans = Vec::with_capacity(self.rows.len());
         for (row, ran) in &mut self.rows {
             let slot = &self.slots[row.slot.0 as usize];
@@ -132,6 +133,17 @@ impl<K: Kernels> HostBackend<K> {
             }
         }
         if spans.is_empty() { Ok(()) } else { self.kernels.forward(&spans, &mut self.logits) }
+    }
+
+    /// Turns each drafted row into a fed one.
+    fn look_up_drafts(&mut self) {
+        let last_id = self.program.token_ids() as TokenId - 1;
+        for (row, _) in &mut self.rows {
+            if let Input::Drafted { count } = row.input {
+                let guess = self.slots[row.slot.0 as usize].history.guess().take(count);
+                row.input = Input::Fed { drafts: guess.map(|id| id.min(last_id)).collect() };
+            }
+        }
     }
 
     fn run_sampler(&mut self, masks: &[Mask]) {
@@ -162,10 +174,11 @@ impl<K: Kernels> HostBackend<K> {
 fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, Fault> {
     let (position, tokens, embeddings) = match &row.input {
         Input::Given(given) => (given.position, given.tokens.clone(), given.embeddings.as_slice()),
-        Input::Fed { drafts } => {
+        fed => {
+            let drafts = drafts_of(fed);
             let fed =
                 slot.last.filter(|&token| (token as usize) < token_ids).ok_or(Fault::BadIndex)?;
-            (slot.position, [&[fed], drafts.as_slice()].concat(), [].as_slice())
+            (slot.position, [&[fed], drafts].concat(), [].as_slice())
         }
     };
     let position = position as usize;
@@ -175,9 +188,13 @@ fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, 
     let count = (position + tokens.len()).div_ceil(PAGE_TOKENS);
     let [pages, window_pages] =
         [&row.pages, &row.window_pages].map(|pages| pages.get(..count).unwrap_or_default());
-    let drafts = if let Input::Fed { drafts } = &row.input { drafts.len() } else { 0 };
+    let drafts = drafts_of(&row.input).len();
     let (slot, outputs) = (row.slot.0 as usize, row.input.outputs());
     Ok(Span { slot, position, tokens, drafts, embeddings, pages, window_pages, outputs })
+}
+
+fn drafts_of(input: &Input) -> &[TokenId] {
+    if let Input::Fed { drafts } = input { drafts } else { &[] }
 }
 
 /// Turns one row's logits into its outcome, and moves its slot on.
@@ -194,23 +211,16 @@ impl<K: Kernels> Sampler<'_, K> {
         logits: impl Iterator<Item = &'a [f32]>,
         mask: impl Fn(usize) -> Option<&'a Mask>,
     ) -> Outcome {
-        let drafts = match input {
-            Input::Fed { drafts } => {
-                self.slot.position += 1;
-                drafts.as_slice()
+        if let Input::Given(given) = input {
+            self.slot.position = given.position + given.tokens.len() as u32;
+            self.slot.last = None;
+            if let Output::Score(targets) = &given.output {
+                return logits.zip(targets).map(|(l, &id)| self.report(l, |_| Ok(id))).collect();
             }
-            Input::Given(given) => {
-                self.slot.position = given.position + given.tokens.len() as u32;
-                self.slot.last = None;
-                if let Output::Score(targets) = &given.output {
-                    return logits
-                        .zip(targets)
-                        .map(|(l, &id)| self.report(l, |_| Ok(id)))
-                        .collect();
-                }
-                &[]
-            }
-        };
+        } else {
+            self.slot.position += 1;
+        }
+        let drafts = drafts_of(input);
         let mut tokens = Vec::new();
         for (draft, logits) in logits.enumerate() {
             let token = self.report(logits, |sampler| sampler.choose(logits, mask(draft)))?;
@@ -276,6 +286,12 @@ impl<K: Kernels> Backend for HostBackend<K> {
         step.validate(&self.program, &self.capacity)?;
         self.queue.push_back(Command::Forward(step.clone()));
         Ok(())
+    }
+
+    fn drafts(&mut self, row: usize) -> Result<Vec<TokenId>, BackendError> {
+        self.execute_all()?;
+        let (row, _) = self.rows.get(row).ok_or(StepError("no such row"))?;
+        Ok(drafts_of(&row.input).to_vec())
     }
 
     fn sample(&mut self, masks: &[Mask]) -> Result<(), BackendError> {

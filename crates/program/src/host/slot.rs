@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::{Ban, Mask, Sampling, Sequence, TokenId};
+use crate::{Ban, History, Mask, Sampling, Sequence, TokenId};
 
 pub(super) struct Slot {
     pub sampling: Sampling,
@@ -12,6 +12,7 @@ pub(super) struct Slot {
     /// The sampled token that has not been fed yet.
     pub last: Option<TokenId>,
     pub done: bool,
+    pub history: History,
     /// For each token in the prompt or the reply, how often it is in the reply.
     counts: HashMap<TokenId, u32>,
     bans: Vec<Ban>,
@@ -29,6 +30,7 @@ impl Slot {
             position: 0,
             last: None,
             done: false,
+            history: History::of(sequence),
             counts,
             bans: sequence.bans.clone(),
             end_tokens: sequence.end_tokens.clone(),
@@ -72,6 +74,7 @@ impl Slot {
     /// Adds a sampled token to the reply.
     pub fn accept(&mut self, token: TokenId) {
         *self.counts.entry(token).or_default() += 1;
+        self.history.push(token);
         self.last = Some(token);
         self.budget = self.budget.saturating_sub(1);
         self.done = self.budget == 0 || self.end_tokens.contains(&token);

@@ -174,6 +174,7 @@ fn metrics_have_vllm_s_names() {
         ("num_preemptions_total", 0.0),
         ("prefix_cache_queries_total", 200.0),
         ("prefix_cache_hits_total", 64.0),
+        ("spec_decode_num_draft_tokens_total", 0.0),
         ("time_to_first_token_seconds_count", 2.0),
         ("e2e_request_latency_seconds_count", 2.0),
     ] {

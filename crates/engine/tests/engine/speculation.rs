@@ -1,0 +1,146 @@
+//! Drafts change no answer on any family, and a request asks for as many as pay.
+
+use std::{collections::BTreeSet, env};
+
+use volano_checkpoint::Checkpoint;
+use volano_cpu::Cpu;
+use volano_cuda::Cuda;
+use volano_engine::{Constraint, ConstraintError, Request};
+use volano_program::{Capacity, Device, Drafter, Input, MAX_DRAFTS, Program, Sampling, TokenId};
+use volano_suite::{Decoder, ExpertShape};
+
+use crate::rig::{ROOMY, Rig, request};
+use crate::same_answer::assert_same;
+
+const FAMILIES: [&str; 12] = [
+    "gemma3",
+    "gemma4",
+    "gemma4_moe",
+    "gpt_oss",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_moe",
+    "qwen3_next",
+];
+
+/// Searched for at run time, so that the executable may be run on another machine.
+fn family(name: &str) -> Program {
+    let here = env::current_dir().unwrap();
+    let mut folders = here.ancestors().map(|folder| folder.join("tests/fixtures").join(name));
+    let checkpoint = Checkpoint::open_path(folders.find(|folder| folder.is_dir()).unwrap());
+    volano_models::build(&checkpoint.unwrap()).unwrap().program
+}
+
+/// Allows one token at a time, in runs of each length, so that guesses fail after each count.
+#[derive(Clone, Default)]
+struct Runs {
+    token: TokenId,
+    length: u32,
+}
+
+impl Constraint for Runs {
+    fn mask(&mut self) -> Result<Option<Vec<u32>>, ConstraintError> {
+        Ok(Some(vec![1 << self.token]))
+    }
+
+    fn accept(&mut self, token: TokenId) -> Result<(), ConstraintError> {
+        assert_eq!(token, self.token, "it is given a token that it does not allow");
+        self.length += 1;
+        if self.length == 18 + self.token {
+            *self = Self { token: token + 1, length: 0 };
+        }
+        Ok(())
+    }
+
+    fn fork(&self) -> Box<dyn Constraint> {
+        Box::new(self.clone())
+    }
+}
+
+/// Greedy and seeded requests whose replies repeat themselves often, but not always.
+fn requests() -> Vec<Request> {
+    let plain = || Sampling { logit_bias: vec![(1, 52.5), (2, 50.0)], ..Sampling::default() };
+    let samplings = [
+        Sampling { temperature: 0.0, frequency_penalty: 0.02, ..plain() },
+        plain(),
+        Sampling { temperature: 1.2, top_k: 40, top_p: 0.99, frequency_penalty: 0.01, ..plain() },
+        plain(),
+    ];
+    let requests = (0..).zip(samplings).map(|(seed, sampling)| {
+        let mut request = request(seed, 15 * seed as usize + 3, 200);
+        request.prompt.iter_mut().for_each(|token| *token %= 32);
+        Request { sampling: Sampling { seed, ..sampling }, alternatives: 2, ..request }
+    });
+    let mut requests: Vec<_> = requests.collect();
+    requests[3].constraint = Some(Box::new(Runs::default()));
+    requests
+}
+
+/// Holds `drafted` to `plain`, alone and in a batch, and returns each count of drafts that a row
+/// had accepted.
+fn check(device: &dyn Device, plain: &Program, drafted: &Program, name: &str) -> BTreeSet<usize> {
+    let requests = requests();
+    let expected = Rig::new(device, plain, ROOMY).answers(&requests, 0);
+    let mut accepted = BTreeSet::new();
+    for capacity in [Capacity { slots: 1, ..ROOMY }, ROOMY] {
+        let mut rig = Rig::new(device, drafted, capacity);
+        assert_same(&rig.answers(&requests, 5), &expected, name);
+        accepted.extend(&rig.log().accepted);
+    }
+    accepted
+}
+
+fn check_families(device: &dyn Device, families: &[&str]) {
+    for name in families {
+        let plain = family(name);
+        let accepted = check(device, &plain, &plain.clone().with_drafter(Drafter::Lookup), name);
+        assert_eq!(accepted, (0..=MAX_DRAFTS).collect(), "{name}");
+    }
+}
+
+#[test]
+fn every_family_answers_the_same_on_the_cpu() {
+    check_families(&Cpu::new(1.try_into().ok()), &FAMILIES);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_family_answers_the_same_on_the_gpu() {
+    std::thread::scope(|scope| {
+        for name in FAMILIES {
+            scope.spawn(move || check_families(&Cuda::open(0).unwrap(), &[name]));
+        }
+    });
+}
+
+/// The drafts in a row on the fake device, on average, among `batch` requests. Its greedy replies
+/// mostly repeat themselves, and its others do not.
+fn mean_drafts(decoder: Decoder, temperature: f32, batch: u64) -> f32 {
+    let program = decoder.program().with_drafter(Drafter::Lookup);
+    let capacity = Capacity { slots: 32, pages: 160, outputs: 256, ..ROOMY };
+    let mut rig = Rig::fake(&program, capacity, true);
+    let requests = (0..batch).map(|seed| Request {
+        sampling: Sampling { seed, temperature, ..Sampling::default() },
+        ..request(seed, 5, 250)
+    });
+    rig.answers(&requests.collect::<Vec<_>>(), 0);
+    let log = rig.log();
+    let inputs = || log.steps.iter().flat_map(|step| &step.rows).map(|row| &row.input);
+    let drafts = |input: &Input| if let Input::Drafted { count } = input { *count } else { 0 };
+    inputs().map(drafts).sum::<usize>() as f32 / inputs().count() as f32
+}
+
+#[test]
+fn drafts_follow_acceptance_load_and_experts() {
+    let dense = Decoder::default();
+    let alone = mean_drafts(dense, 0.0, 1);
+    assert!(alone > 2.0, "{alone}");
+    assert_eq!(mean_drafts(dense, 1.0, 1), 0.0);
+    assert!(mean_drafts(dense, 0.0, 32) < alone / 2.0);
+    let sparse = Decoder { experts: Some(ExpertShape::new(64, 2, 256)), ..dense };
+    assert!(mean_drafts(sparse, 0.0, 1) < alone / 2.0);
+}
