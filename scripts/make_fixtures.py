@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from seeded_families import (
     FAMILIES,
     FULL,
@@ -24,6 +24,7 @@ from seeded_families import (
     named,
     seeded_model,
 )
+from seeded_heads import add_head
 from transformers import AutoConfig, AutoTokenizer
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -122,13 +123,6 @@ def write_json(path: Path, value: Json) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def add_draft_layer(path: Path, width: int) -> None:
-    """Some of the tensors that predict a second token, which the text model does without."""
-    names = ["mtp.norm.weight", "mtp.layers.0.input_layernorm.weight"]
-    tensors = load_file(path) | {name: torch.ones(width) for name in names}
-    save_file(tensors, path, {"format": "pt"})
-
-
 def write_family(family: Family) -> None:
     folder, default = FIXTURES / family.name, family.settings("default")
     shutil.rmtree(folder, ignore_errors=True)
@@ -136,9 +130,6 @@ def write_family(family: Family) -> None:
     model.save_pretrained(
         folder, max_shard_size=family.shard_size, save_original_format=not family.fused
     )
-    if "mtp_num_hidden_layers" in family.config:
-        width = model.config.get_text_config().hidden_size
-        add_draft_layer(folder / "model.safetensors", width)
     (folder / "generation_config.json").unlink()
     (folder / "cases").mkdir()
     for case in family.cases:
@@ -153,6 +144,8 @@ def write_family(family: Family) -> None:
         write_json(folder / "cases" / f"{case}.json", configs)
         write_expected(folder, tokens, folder / "cases" / f"{case}.safetensors")
     write_json(folder / "config.json", default)
+    if "mtp_num_hidden_layers" in family.config:
+        add_head(load(folder, torch.float32), folder)
 
 
 def write_mxfp4() -> None:

@@ -29,22 +29,15 @@ pub struct Builder {
     threads: Option<NonZeroUsize>,
     limits: Limits,
     speculation: Speculation,
+    draft: Option<String>,
     queue: Option<usize>,
     progress: Listener,
 }
 
 impl Builder {
     pub(crate) fn new(model: String) -> Self {
-        let (device, limits, speculation) = Default::default();
-        Self {
-            model,
-            device,
-            threads: None,
-            limits,
-            speculation,
-            queue: None,
-            progress: Box::new(drop),
-        }
+        let (device, threads, limits, speculation, draft, queue) = Default::default();
+        Self { model, device, threads, limits, speculation, draft, queue, progress: Box::new(drop) }
     }
 
     /// Where the model runs.
@@ -89,6 +82,12 @@ impl Builder {
         self
     }
 
+    /// A smaller model with the same tokenizer to take drafts from, named as any model is.
+    pub fn draft(mut self, model: impl Into<Option<String>>) -> Self {
+        self.draft = model.into();
+        self
+    }
+
     /// The requests that may wait while the batch is full. One more is refused.
     pub fn queue(mut self, count: impl Into<Option<usize>>) -> Self {
         self.queue = count.into();
@@ -117,19 +116,32 @@ impl Builder {
     /// Opens only a config, or a folder's, and makes up weights that are good for timing. They take
     /// the format that the config describes unless another is given.
     pub fn open_random(self, format: Option<RandomFormat>) -> Result<Opened, Error> {
-        self.open_with(|path, _| Checkpoint::open_random(path, format))
+        self.open_with(|path, _| Checkpoint::open_random(path, format.clone()))
     }
 
     fn open_with(
         self,
-        open: impl FnOnce(&str, &Listener) -> Result<Checkpoint, CheckpointError>,
+        open: impl Fn(&str, &Listener) -> Result<Checkpoint, CheckpointError>,
     ) -> Result<Opened, Error> {
-        let Self { model, device, threads, limits, speculation, queue, progress } = self;
+        let Self { model, device, threads, limits, speculation, draft, queue, progress } = self;
+        speculation.check(draft.is_some())?;
         // First, so that nobody waits for a download to learn that the GPU is unusable.
         let device = device.open(threads)?;
         let checkpoint = open(&model, &progress)?;
         let model = volano_models::build(&checkpoint)?;
-        let program = speculation.apply(model.program.clone());
-        Ok(Opened { device, checkpoint, model, program, speculation, limits, queue, progress })
+        let draft = draft.map(|draft| open(&draft, &progress)).transpose()?;
+        let program =
+            speculation.apply(&model, draft.as_ref().map(volano_models::build).transpose()?)?;
+        Ok(Opened {
+            device,
+            checkpoint,
+            draft,
+            model,
+            program,
+            speculation,
+            limits,
+            queue,
+            progress,
+        })
     }
 }

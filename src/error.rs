@@ -1,13 +1,15 @@
 //! Everything that can go wrong, by the stage at which it does.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use volano_chat::{RequestError, TokenizerError};
 use volano_checkpoint::CheckpointError;
 use volano_cuda::CudaError;
 use volano_engine::{EngineError, PlanError};
 use volano_models::ModelError;
-use volano_program::BackendError;
+use volano_program::{BackendError, TokenId};
+
+use crate::Speculation;
 
 /// Why a model could not be loaded, or a request answered. Each message is complete by itself.
 #[derive(Debug, thiserror::Error)]
@@ -17,8 +19,23 @@ pub enum Error {
     #[error("there is no device called {0:?}; choose auto, cpu, cuda or cuda:N")]
     UnknownDevice(String),
     /// The name of a source of drafts did not parse.
-    #[error("there is no source of drafts called {0:?}; choose auto, off or ngram")]
+    #[error("there is no source of drafts called {0:?}; choose auto, off, ngram, mtp or draft")]
     UnknownSpeculation(String),
+    /// Drafts were to come from a model that was not named.
+    #[error("drafts are to come from a smaller model, but none is named; give one with --draft")]
+    NoDraftModel,
+    /// A draft model was named beside another source.
+    #[error("a draft model is named, but speculation is set to {0}; set it to draft or auto")]
+    UnusedDraftModel(Speculation),
+    /// The draft model has another tokenizer.
+    #[error("the draft model spells token {0} differently; take one with the same tokenizer")]
+    DraftVocabulary(TokenId),
+    /// Drafts were to come from a head that the checkpoint lacks.
+    #[error("the model has no multi-token-prediction head that Volano knows; speculate with ngram")]
+    NoDraftHead,
+    /// Or from one that is damaged.
+    #[error("the model's multi-token-prediction head cannot be used: {0}")]
+    UnusableDraftHead(Arc<ModelError>),
     /// The GPU cannot be used.
     #[error(transparent)]
     Cuda(#[from] CudaError),

@@ -8,6 +8,7 @@ use volano_engine::{Engine, Limits, Plan, Scheduler, Statistics};
 use volano_program::{Device, Program};
 
 use crate::builder::Listener;
+use crate::speculation::check_tokens;
 use crate::{Builder, Error, Progress, Speculation};
 
 /// A running model. Clones share it, and it is unloaded with its last clone or [`Reply`].
@@ -61,6 +62,7 @@ impl From<Model> for Chat {
 pub struct Opened {
     pub(crate) device: Box<dyn Device>,
     pub(crate) checkpoint: Checkpoint,
+    pub(crate) draft: Option<Checkpoint>,
     pub(crate) model: volano_models::Model,
     /// The model's, with its drafter.
     pub(crate) program: Program,
@@ -101,6 +103,11 @@ impl Opened {
         &self.program
     }
 
+    /// Where its drafts will come from. This is never [`Speculation::Auto`].
+    pub fn speculation(&self) -> Speculation {
+        Speculation::of(&self.program)
+    }
+
     /// How it would use the memory that the device has free now.
     pub fn plan(&self) -> Result<Plan, Error> {
         self.plan_with(&self.program, &self.limits)
@@ -110,6 +117,10 @@ impl Opened {
     pub fn load(&self) -> Result<Model, Error> {
         let plan = self.plan()?;
         let text = self.checkpoint.text()?;
+        if let Some(draft) = &self.draft {
+            let (own, draft) = (Codec::new(&text)?, Codec::new(&draft.text()?)?);
+            check_tokens([own.tokenizer(), draft.tokenizer()], self.program.vocabulary())?;
+        }
         thread::scope(|scope| {
             let codec = thread::Builder::new().spawn_scoped(scope, move || Codec::new(&text));
             let codec = codec.map_err(Error::Thread)?;

@@ -87,7 +87,9 @@ impl Bench {
     /// Loads `model` without speculation, and with its usual plan, enlarged if one of `workloads`
     /// needs more.
     pub fn load(model: &Opened, workloads: &[Workload]) -> Result<Self, Error> {
-        if !matches!(model.speculation, Speculation::Auto | Speculation::Off) {
+        if !matches!(model.speculation, Speculation::Auto | Speculation::Off)
+            || model.draft.is_some()
+        {
             return Err(Error::SpeculativeBenchmark);
         }
         let program = model.model.program.clone();

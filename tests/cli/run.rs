@@ -100,6 +100,24 @@ fn drafts_show_in_the_statistics_and_never_in_the_reply() {
 }
 
 #[test]
+fn a_draft_model_changes_no_reply_and_must_have_the_same_tokens() {
+    let (model, draft) = (Scratch::new(), Scratch::new());
+    let flags = ["Hi", "--draft", draft.path().to_str().unwrap()];
+    assert_eq!(reply(&model, &flags), reply(&model, &["Hi", "--speculate=off"]));
+    model.run(&[&flags[..], &["--speculate=off"]].concat()).assert_refused(&["is set to off"]);
+    let tokenizer = String::from_utf8(draft.read("tokenizer.json")).unwrap();
+    draft.write("tokenizer.json", tokenizer.replace('é', "è"));
+    model.run(&flags).assert_refused(&["token 95", "the same tokenizer"]);
+}
+
+#[test]
+fn a_source_of_drafts_that_is_missing_is_refused() {
+    let model = Scratch::new();
+    model.run(&["Hi", "--speculate=draft"]).assert_refused(&["--draft"]);
+    model.run(&["Hi", "--speculate=mtp"]).assert_refused(&["no multi-token-prediction head"]);
+}
+
+#[test]
 fn a_closed_pipe_ends_the_run_quietly() {
     let model = Scratch::new();
     let (_, closed) = io::pipe().unwrap();

@@ -1,4 +1,4 @@
-//! Matrices made of the rows of others, in any encoding. Nothing is read until a view is.
+//! Matrices made of parts of others, in any encoding. Nothing is read until a view is.
 
 use std::{
     ops::Range,
@@ -77,6 +77,37 @@ fn copy_rows(from: &EncodedRows, count: usize, rows: Range<usize>, out: &mut Enc
         (zero_points, &mut out.zero_points),
     ] {
         to.extend_from_slice(&from[part(from.len())]);
+    }
+}
+
+/// The first and the last half of each row, unless that would cut a block of its encoding.
+pub fn halves(matrix: &Matrix) -> Option<[Matrix; 2]> {
+    let block = if let Encoding::Grouped(grouped) = matrix.encoding { grouped.block() } else { 1 };
+    let half = |index| {
+        let source = Arc::new(Half { source: matrix.source.clone(), index });
+        Matrix { columns: matrix.columns / 2, source, ..matrix.clone() }
+    };
+    matrix.columns.is_multiple_of(2 * block).then(|| [0, 1].map(half))
+}
+
+struct Half {
+    source: Arc<dyn WeightSource>,
+    index: usize,
+}
+
+impl WeightSource for Half {
+    fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
+        let mut whole = EncodedRows::default();
+        for row in rows {
+            whole.clear();
+            self.source.append(row..row + 1, &mut whole)?;
+            if let [scale] = whole.scales[..] {
+                // It is the whole row's.
+                whole.scales.push(scale);
+            }
+            copy_rows(&whole, 2, self.index..self.index + 1, out);
+        }
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use volano_program::{
-    BackendError, Capacity, LoadProgress, Noise, Op, Program, Sampling, TokenId,
+    BackendError, Capacity, LoadProgress, Noise, Op, Program, Sampling, TokenId, Value,
     host::{Kernels, Span},
 };
 
@@ -123,6 +123,10 @@ impl<C: Core> Kernels for Loaded<C> {
         mem::swap(logits, &mut buffers[program.logits().0]);
         logits.truncate(tokens * program.vocabulary());
         Ok(())
+    }
+
+    fn vectors(&self, value: Value) -> Vec<&[f32]> {
+        self.buffers[value.0].chunks_exact(self.program.widths()[value.0]).collect()
     }
 
     fn op_times(&self) -> &[Duration] {

@@ -25,7 +25,8 @@ use std::{num::NonZeroUsize, process, thread};
 
 use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Program, host::HostBackend,
+    Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Program,
+    host::{self, HostBackend},
 };
 
 use forward::Loaded;
@@ -158,7 +159,9 @@ impl<C: Core> Loader for C {
     }
 
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Footprint {
-        footprint::of(*self, program, capacity)
+        host::footprint(program, capacity, |program, capacity| {
+            footprint::of(*self, program, capacity)
+        })
     }
 
     fn load(
@@ -168,7 +171,8 @@ impl<C: Core> Loader for C {
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>, BackendError> {
-        let loaded = Loaded::new(*self, threads, program, capacity, progress)?;
-        Ok(Box::new(HostBackend::new(loaded, program, capacity)))
+        let load =
+            |program: &_, capacity: &_| Loaded::new(*self, threads, program, capacity, progress);
+        Ok(Box::new(HostBackend::load(program, capacity, load)?))
     }
 }

@@ -6,9 +6,11 @@
 using Codec = CODEC;
 
 // `stand_ins` is null for a table that they do not replace.
-extern "C" __global__ void embed(const Sink sink, const Place* places, const u8* table, const float* factors, const float* stand_ins, u32 width, float scale) {
+extern "C" __global__ void embed(const Sink sink, const Place* places, const u8* table, const float* factors, const float* stand_ins, u32 width, u32 last_token, float scale) {
   let_next_kernel_start();
-  const Place place = places[blockIdx.x];
+  Place place = places[blockIdx.x];
+  // A drafter's table may lack the model's padding rows.
+  place.token = min(place.token, last_token);
   if (stand_ins && place.stand_in != NONE) {
     for (u32 column = threadIdx.x; column < width; column += blockDim.x)
       sink.put(blockIdx.x, column, stand_ins[u64(place.stand_in) * width + column]);

@@ -47,6 +47,9 @@ struct Histories {
   INLINE u32& at(u32 slot, u32 index) const { return rings[u64(slot) * reach + (index & reach - 1)]; }
 };
 
+// Where a draft head's hidden state for a position is kept. A slot has room for those of one row.
+INLINE u64 kept_state(u32 slot, u32 position) { return u64(slot) * (MAX_DRAFTS + 1) + position % (MAX_DRAFTS + 1); }
+
 struct RowLog {
   u32 fault, tokens;
 };

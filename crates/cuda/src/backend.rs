@@ -8,6 +8,7 @@ use volano_program::{
     StepError, Timing, Token, TokenId,
 };
 
+use crate::drafting::Drafting;
 use crate::driver::{Event, Graph, Pinned, Stream};
 use crate::launch::Launch;
 use crate::loaded::{Loaded, Progress};
@@ -16,7 +17,7 @@ use crate::staging::{self, Staged};
 use crate::{Cuda, CudaError};
 use crate::{
     pass::Pass,
-    plan::{Plan, Tables},
+    plan::{Chain, Plan, Tables},
 };
 
 /// A graph takes a few megabytes and a few milliseconds to make. Past this many, all are dropped.
@@ -34,12 +35,18 @@ struct Mailbox {
     drafted: Event,
 }
 
+/// Launches that come again and again, by all that they depend on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Work {
+    Decode { pass: Pass, outputs: usize },
+    Round { pass: Pass, is_first: bool },
+}
+
 pub(crate) struct CudaBackend {
     program: Program,
     capacity: Capacity,
     plan: Plan,
-    /// By the pass of generated tokens and the number of outputs.
-    graphs: HashMap<(Pass, usize), Graph>,
+    graphs: HashMap<Work, Graph>,
     free: Vec<Mailbox>,
     unsampled: Option<(Mailbox, Staged)>,
     queued: VecDeque<(Mailbox, Staged)>,
@@ -85,32 +92,73 @@ impl CudaBackend {
     }
 
     fn queue_forward(&mut self, staged: &Staged, mailbox: &Mailbox) -> Result<(), CudaError> {
-        if !staged.stand_ins.is_empty() {
-            self.stream.upload(
-                self.loaded.resolve(self.plan.tables.stand_ins),
-                &staged.stand_ins.concat(),
-            )?;
+        if let Some(address) =
+            self.plan.model.tables.stand_ins.filter(|_| !staged.stand_ins.is_empty())
+        {
+            self.stream.upload(self.loaded.resolve(address), &staged.stand_ins.concat())?;
         }
         self.loaded
             .queue(&self.stream, &[self.plan.sampler.begin(staged, mailbox.step.address())])?;
-        if let Some(lookup) = self.plan.sampler.lookup.filter(|_| staged.is_drafted) {
-            let launch = lookup.launch(self.plan.tables, staged, mailbox.drafts.address());
-            self.loaded.queue(&self.stream, &[launch])?;
+        if !staged.drafted.is_empty() {
+            self.queue_drafts(staged, mailbox.drafts.address())?;
             self.stream.record(&mailbox.drafted)?;
         }
-        let launches =
-            || self.plan.launches(&[staged.prompt, staged.generated], staged.outputs, |_| true);
+        let launches = |plan: &Plan| {
+            plan.launches(&[staged.prompt, staged.generated], staged.outputs, |_| true)
+        };
         if staged.prompt.tokens > 0 {
-            return self.loaded.queue(&self.stream, &launches());
+            return self.loaded.queue(&self.stream, &launches(&self.plan));
         }
+        let outputs = Pass::padded(staged.outputs);
+        self.replay(Work::Decode { pass: staged.generated, outputs }, launches)
+    }
+
+    /// `log` is where the host reads them.
+    fn queue_drafts(&mut self, staged: &Staged, log: u64) -> Result<(), CudaError> {
+        if let Some(lookup) = self.plan.sampler.lookup {
+            let launch = lookup.launch(self.plan.model.tables, staged, log);
+            return self.loaded.queue(&self.stream, &[launch]);
+        }
+        fn drafting(plan: &Plan) -> &Drafting {
+            plan.drafting.as_ref().expect("a step with drafts was checked to have a drafter")
+        }
+        // The rounds take in drafts that may be rejected, so their recurrent state is not kept.
+        let Drafting { spares, chain: Chain { tables, .. }, .. } = *drafting(&self.plan);
+        let states = staged.drafted.iter().filter(|_| tables.state_bytes > 0).map(|(slot, _)| {
+            [tables.states, spares]
+                .map(|all| self.loaded.resolve(all.plus(slot * tables.state_bytes)))
+        });
+        let states: Vec<_> = states.collect();
+        states
+            .iter()
+            .try_for_each(|&[own, spare]| self.stream.copy(own, spare, tables.state_bytes))?;
+        let rounds = staged.drafted.iter().map(|&(_, count)| count).max().unwrap_or(0);
+        for round in 0..=rounds {
+            let (pass, is_first) = (drafting(&self.plan).pass(staged), round == 0);
+            self.loaded
+                .queue(&self.stream, &[drafting(&self.plan).before_round(staged, round, log)])?;
+            if round < rounds {
+                self.replay(Work::Round { pass, is_first }, |plan| {
+                    drafting(plan).round(&pass, is_first)
+                })?;
+            }
+        }
+        states.iter().try_for_each(|&[own, spare]| self.stream.copy(spare, own, tables.state_bytes))
+    }
+
+    fn replay(
+        &mut self,
+        work: Work,
+        launches: impl Fn(&Plan) -> Vec<Launch>,
+    ) -> Result<(), CudaError> {
         if self.graphs.len() > MOST_GRAPHS {
             self.graphs.clear();
         }
-        let graph = match self.graphs.entry((staged.generated, Pass::padded(staged.outputs))) {
+        let graph = match self.graphs.entry(work) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert(self.stream.capture(|stream| self.loaded.queue(stream, &launches()))?)
-            }
+            Entry::Vacant(new) => new.insert(
+                self.stream.capture(|stream| self.loaded.queue(stream, &launches(&self.plan)))?,
+            ),
         };
         self.stream.replay(graph)
     }
@@ -154,18 +202,23 @@ impl Backend for CudaBackend {
             let (address, ring) = lookup.ring(index, sequence);
             self.stream.upload(self.loaded.resolve(address), &ring)?;
         }
-        let address = self.plan.tables.slots.plus(index * size_of::<Slot>());
+        if let Some((address, floats)) = self.plan.drafting.as_ref().and_then(|it| it.kept(index)) {
+            self.stream.upload(self.loaded.resolve(address), &vec![0_f32; floats])?;
+        }
+        let address = self.plan.model.tables.slots.plus(index * size_of::<Slot>());
         Ok(self.stream.upload(self.loaded.resolve(address), slot.used_bytes())?)
     }
 
     fn copy_state(&mut self, from: Holder, to: Holder) -> Result<(), BackendError> {
-        let Tables { states, state_bytes, .. } = self.plan.tables;
-        let address = |holder: Holder| {
-            holder
-                .index(&self.capacity)
-                .map(|index| self.loaded.resolve(states.plus(index * state_bytes)))
-        };
-        Ok(self.stream.copy(address(from)?, address(to)?, state_bytes)?)
+        let indices = [from.index(&self.capacity)?, to.index(&self.capacity)?];
+        let drafter = self.plan.drafting.as_ref().map(|drafting| &drafting.chain);
+        for chain in drafter.into_iter().chain([&self.plan.model]) {
+            let Tables { states, state_bytes, .. } = chain.tables;
+            let [from, to] =
+                indices.map(|index| self.loaded.resolve(states.plus(index * state_bytes)));
+            self.stream.copy(from, to, state_bytes)?;
+        }
+        Ok(())
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), BackendError> {
@@ -219,7 +272,7 @@ impl Backend for CudaBackend {
 
     fn logits(&mut self) -> Result<Vec<f32>, BackendError> {
         let (logits, outputs) =
-            (self.plan.logits, self.last.as_ref().map_or(0, |staged| staged.outputs));
+            (self.plan.model.logits, self.last.as_ref().map_or(0, |staged| staged.outputs));
         let mut padded = vec![0.0; outputs * logits.stride()];
         self.stream.download(self.loaded.resolve(logits.address), &mut padded)?;
         Ok(padded.chunks(logits.stride()).flat_map(|row| &row[..logits.width]).copied().collect())

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, fs, io::Write, path::Path};
 
-use volano_program::{PAGE_TOKENS, Sequence};
+use volano_program::{MAX_DRAFTS, PAGE_TOKENS, Sequence};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::nvrtc::Nvrtc;
@@ -17,7 +17,8 @@ const SOURCES: &[(&str, &str)] = embed! {
     "activation.cuh" "attention.cuh" "attention_append.cu" "attention_decode.cu"
     "attention_merge.cu" "splits.cuh" "attention_prompt.cu" "begin_step.cu" "codec.cuh" "codes.cuh" "common.cuh" "copy.cuh"
     "delta.cuh" "delta_chunks.cu" "delta_finish.cu" "delta_prepare.cu" "delta_step.cu"
-    "draft_lookup.cu" "embed.cu" "experts_down.cu" "experts_route.cu" "experts_sort.cu" "experts_sum.cu"
+    "draft_keep.cu" "draft_lookup.cu" "draft_recall.cu" "draft_round.cu"
+    "embed.cu" "experts_down.cu" "experts_route.cu" "experts_sort.cu" "experts_sum.cu"
     "experts_up.cu" "gate.cu" "half.cuh" "heads.cuh" "mix.cu" "narrow.cuh" "norm.cuh"
     "normalize.cu" "permute.cu" "pieces.cuh" "project.cuh" "project_narrow.cu" "project_wide.cu"
     "routing.cuh" "sample.cuh" "sample_cells.cu" "sample_rows.cu" "select.cu" "sink.cuh"
@@ -35,6 +36,7 @@ impl Kernel {
     pub fn new(name: &'static str) -> Self {
         Self { name, definitions: String::new() }
             .with("PAGE_TOKENS", PAGE_TOKENS)
+            .with("MAX_DRAFTS", MAX_DRAFTS)
             .defining("OPERAND_SCALE", format_args!("{OPERAND_SCALE:?}f"))
             .with("MAX_END_TOKENS", Sequence::MAX_END_TOKENS)
             .with("MAX_ALTERNATIVES", Sequence::MAX_ALTERNATIVES)

@@ -7,6 +7,7 @@ mod backend;
 mod chip;
 mod compiler;
 mod device;
+mod drafting;
 #[expect(unsafe_code, reason = "it owns the driver's objects")]
 mod driver;
 mod error;

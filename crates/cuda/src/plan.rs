@@ -1,7 +1,10 @@
 //! A program, lowered for one chip.
 
+use std::ops::Range;
+
 use volano_program::{BackendError, Capacity, Kind, Op, Program};
 
+use crate::drafting::Drafting;
 use crate::launch::{Argument, Launch, arguments};
 use crate::ops::{self, Lowered, Lowering};
 use crate::pass::Pass;
@@ -16,8 +19,8 @@ use crate::{Chip, staging};
 pub(crate) struct Tables {
     pub step: Address,
     pub slots: Address,
-    /// The vectors that replace embeddings.
-    pub stand_ins: Address,
+    /// The vectors that replace embeddings. A drafter gets none.
+    pub stand_ins: Option<Address>,
     /// The recurrent state of each slot and snapshot, and its size.
     pub states: Address,
     pub state_bytes: usize,
@@ -34,20 +37,26 @@ impl Tables {
     }
 }
 
-pub(crate) struct Plan {
-    pub resources: Resources,
+/// The ops of one program: the model's, or its drafter's.
+pub(crate) struct Chain {
     pub tables: Tables,
-    pub sampler: Sampler,
+    pub values: Vec<Stored>,
     pub logits: Stored,
     /// One for each op of the program.
-    ops: Vec<Box<dyn Lowered>>,
+    pub ops: Vec<Box<dyn Lowered>>,
     /// The ops from here on see only the selected tokens.
     head: usize,
 }
 
-impl Plan {
-    pub fn new(program: &Program, capacity: &Capacity, chip: Chip) -> Result<Self, BackendError> {
-        let mut resources = Resources::new();
+impl Chain {
+    pub fn new(
+        program: &Program,
+        capacity: &Capacity,
+        chip: Chip,
+        resources: &mut Resources,
+        [step, slots]: [Address; 2],
+        stand_ins: Option<Address>,
+    ) -> Result<Self, BackendError> {
         let select = program.ops().iter().position(|op| matches!(op, Op::Select(_))).unwrap_or(0);
         let generated_tokens = Pass::padded(capacity.outputs);
         let tokens = |op| {
@@ -57,19 +66,12 @@ impl Plan {
                 generated_tokens
             }
         };
-        let values = values::store(program, &mut resources, tokens);
+        let values = values::store(program, resources, tokens);
         let state_bytes = program.ops().iter().map(ops::state_bytes).sum();
-        let stand_in_bytes = Form::Floats
-            .bytes(program.embedding_width(), capacity.prompt_tokens + generated_tokens);
-        let tables = Tables {
-            step: resources.region(Region::Scratch(staging::largest_step(capacity))),
-            slots: resources.region(Region::Scratch(capacity.slots * size_of::<Slot>())),
-            stand_ins: resources.region(Region::Scratch(stand_in_bytes)),
-            states: resources.region(Region::States(state_bytes)),
-            state_bytes,
-        };
+        let states = resources.region(Region::States(state_bytes));
+        let tables = Tables { step, slots, stand_ins, states, state_bytes };
 
-        let mut lowering = Lowering::new(chip, &mut resources, &values, tables, capacity);
+        let mut lowering = Lowering::new(chip, resources, &values, tables, capacity);
         let ops = program.ops().iter().enumerate().map(|(index, op)| {
             lowering.lower(index, op, tokens(index)).map_err(|reason| BackendError::Unsupported {
                 device: "the CUDA back end".to_owned(),
@@ -78,14 +80,35 @@ impl Plan {
             })
         });
         let ops = ops.collect::<Result<_, _>>()?;
-        let sampler = Sampler::new(program, capacity, &mut lowering);
+        Ok(Self { tables, logits: values[program.logits().0], values, ops, head: select + 1 })
+    }
+}
+
+pub(crate) struct Plan {
+    pub resources: Resources,
+    pub model: Chain,
+    pub drafting: Option<Drafting>,
+    pub sampler: Sampler,
+}
+
+impl Plan {
+    pub fn new(program: &Program, capacity: &Capacity, chip: Chip) -> Result<Self, BackendError> {
+        let mut resources = Resources::new();
+        let places = staging::first_spare_place(capacity) + Pass::padded(capacity.slots);
+        let tokens = capacity.prompt_tokens + Pass::padded(capacity.outputs);
+        let [step, slots, stand_ins] = [
+            places * size_of::<Place>(),
+            capacity.slots * size_of::<Slot>(),
+            Form::Floats.bytes(program.embedding_width(), tokens),
+        ]
+        .map(|bytes| resources.region(Region::Scratch(bytes)));
+        let model =
+            Chain::new(program, capacity, chip, &mut resources, [step, slots], Some(stand_ins))?;
         Ok(Self {
+            drafting: Drafting::new(program, &model, capacity, chip, &mut resources)?,
+            sampler: Sampler::new(program, capacity, &model, &mut resources),
+            model,
             resources,
-            tables,
-            sampler,
-            logits: values[program.logits().0],
-            ops,
-            head: select + 1,
         })
     }
 
@@ -97,13 +120,19 @@ impl Plan {
         outputs: usize,
         wanted: impl Fn(usize) -> bool,
     ) -> Vec<Launch> {
-        let head = Pass::new(Kind::Generated, outputs);
-        let bodies = passes.iter().map(|pass| (pass, 0..self.head));
+        let Chain { ops, head, .. } = &self.model;
+        let of = |range: Range<usize>, pass: &Pass| {
+            let mut launches = Vec::new();
+            range.filter(|&op| wanted(op)).for_each(|op| ops[op].launch(pass, &mut launches));
+            launches
+        };
         let mut launches = Vec::new();
-        for (pass, ops) in
-            bodies.chain([(&head, self.head..self.ops.len())]).filter(|(pass, _)| pass.tokens > 0)
-        {
-            ops.filter(|&op| wanted(op)).for_each(|op| self.ops[op].launch(pass, &mut launches));
+        for pass in passes.iter().filter(|pass| pass.tokens > 0) {
+            launches.extend(of(0..*head, pass));
+            launches.extend(self.drafting.iter().flat_map(|drafting| drafting.follow(pass)));
+        }
+        if outputs > 0 {
+            launches.extend(of(*head..ops.len(), &Pass::new(Kind::Generated, outputs)));
         }
         launches
     }

@@ -6,8 +6,8 @@ use volano_program::{Capacity, Drafter, Mask, Program};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
 use crate::lookup::Lookup;
-use crate::resources::{Address, KernelId, Region};
-use crate::{ops::Lowering, plan::Tables};
+use crate::plan::{Chain, Tables};
+use crate::resources::{Address, KernelId, Region, Resources};
 use crate::{
     staging::Staged,
     values::{Form, Stored},
@@ -33,15 +33,19 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(program: &Program, capacity: &Capacity, lowering: &mut Lowering<'_>) -> Self {
-        let logits = lowering.value(program.logits());
-        let resources = &mut *lowering.resources;
+    pub fn new(
+        program: &Program,
+        capacity: &Capacity,
+        model: &Chain,
+        resources: &mut Resources,
+    ) -> Self {
+        let Chain { tables, logits, .. } = *model;
         let lookup = matches!(program.drafter(), Some(Drafter::Lookup))
             .then(|| Lookup::new(program.token_ids(), capacity, resources));
         let mut scratch = |bytes| resources.region(Region::Scratch(bytes));
         Self {
             lookup,
-            tables: lowering.tables,
+            tables,
             token_ids: program.token_ids(),
             logits,
             counts: scratch(capacity.slots * logits.width * size_of::<u32>()),

@@ -16,6 +16,11 @@ pub(crate) fn largest_step(capacity: &Capacity) -> usize {
         + capacity.outputs * size_of::<Output>()
 }
 
+/// On the device, a drafter's places come after the largest step.
+pub(crate) fn first_spare_place(capacity: &Capacity) -> usize {
+    largest_step(capacity).div_ceil(size_of::<Place>())
+}
+
 /// Where things are in a staged step.
 #[derive(Clone, Debug)]
 pub(crate) struct Staged {
@@ -25,8 +30,8 @@ pub(crate) struct Staged {
     /// The outputs of each row.
     pub rows: Vec<Range<usize>>,
     pub outputs: usize,
-    /// Whether any row asks the device for drafts.
-    pub is_drafted: bool,
+    /// The slot of each row that asks the device for drafts, and how many.
+    pub drafted: Vec<(usize, usize)>,
     /// In bytes from the start.
     pub outputs_at: usize,
     /// Its size, in places.
@@ -121,7 +126,11 @@ impl Staged {
                 .map(|row| row.first_output as usize..(row.first_output + row.outputs) as usize)
                 .collect(),
             outputs: output_count,
-            is_drafted: places.iter().any(|place| place.drafted > 0),
+            drafted: places
+                .iter()
+                .filter(|place| place.leads > 0 && place.drafted > 0)
+                .map(|place| (place.slot as usize, place.drafted as usize))
+                .collect(),
             outputs_at,
             units: (4 * pages_at).div_ceil(size_of::<Place>()),
             stand_ins,

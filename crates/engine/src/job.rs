@@ -9,7 +9,7 @@ use volano_program::{PAGE_TOKENS, Sequence, Token, TokenId};
 use crate::cache::{Hints, PageTokens};
 use crate::constraint::Guide;
 use crate::layout::round_down;
-use crate::speculation::Acceptance;
+use crate::speculation::{Acceptance, Evidence};
 use crate::status::{Ticket, Totals};
 use crate::stream::Item;
 use crate::{Drafts, EngineError, Event, Finish, FinishReason, Request, RequestError, Stream};
@@ -21,8 +21,8 @@ pub(crate) struct Bounds {
     pub vocabulary: usize,
     /// Whether the positions of a reply can stand for those of a prompt.
     pub shares_replies: bool,
-    /// Whether the device can make drafts.
-    pub speculates: bool,
+    /// Set if the device can make drafts.
+    pub evidence: Option<Evidence>,
 }
 
 /// A running sequence whose prompt starts like that of a waiting job.
@@ -84,7 +84,7 @@ impl Job {
         let (sender, receiver) = flume::unbounded();
         let drafts = Arc::<Mutex<Drafts>>::default();
         let job = Self {
-            acceptance: bounds.speculates.then(|| Acceptance::new(&sequence)),
+            acceptance: bounds.evidence.map(|evidence| Acceptance::new(evidence, &sequence)),
             drafts: drafts.clone(),
             sequence,
             unscored: 0..if request.prompt_logprobs { tokens - 1 } else { 0 },
@@ -196,6 +196,7 @@ impl Job {
 
     /// Notes what became of a row's drafts.
     pub fn checked(&mut self, drafts: usize, accepted: usize) {
+        self.acceptance.iter_mut().for_each(|acceptance| acceptance.checked(drafts, accepted));
         self.count(|totals| &totals.drafted_rows, 1);
         self.count(|totals| &totals.draft_tokens, drafts);
         self.count(|totals| &totals.accepted_tokens, accepted);

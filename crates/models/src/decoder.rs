@@ -1,16 +1,16 @@
 //! A program under construction, and the small steps that blocks are made of.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use volano_checkpoint::{Checkpoint, Config};
 use volano_program::{
-    Activation, Embed, Matrix, Mix, Norm, Op, Permute, ProgramBuilder, Project, Select, Term,
-    Value, Weights,
+    Activation, Embed, Matrix, Mix, Norm, Op, Permute, Program, ProgramBuilder, Project, Select,
+    Term, Value, Weights,
 };
 
 use crate::linear::{Stored, common_order};
 use crate::settings::{Settings, refuse_other_maths};
-use crate::{Model, Result, families::Family, modules::Modules};
+use crate::{Model, ModelError, Result, families::Family, modules::Modules};
 
 pub(crate) struct Decoder<'a> {
     pub family: Family,
@@ -21,6 +21,7 @@ pub(crate) struct Decoder<'a> {
     pub residual: Value,
     /// The longest sequence that the model was trained for.
     pub context: usize,
+    pub draft_head: Option<Result<Program, Arc<ModelError>>>,
     table: Matrix,
     head: Stored,
     values: HashMap<(&'static str, usize), Value>,
@@ -46,13 +47,35 @@ impl<'a> Decoder<'a> {
         let mut program = ProgramBuilder::default();
         let residual = program.value(settings.width);
         let (context, values) = (config.size("max_position_embeddings")?, HashMap::new());
-        Ok(Self { family, settings, modules, program, residual, context, table, head, values })
+        Ok(Self {
+            family,
+            settings,
+            modules,
+            program,
+            residual,
+            context,
+            draft_head: None,
+            table,
+            head,
+            values,
+        })
+    }
+
+    /// An empty program over other `modules`, with the same embedding table and output head.
+    pub fn beside(&self, modules: Modules<'a>) -> Self {
+        let mut program = ProgramBuilder::default();
+        let residual = program.value(self.settings.width);
+        let (table, head, values) = (self.table.clone(), self.head.clone(), HashMap::new());
+        Self { modules, program, residual, draft_head: None, table, head, values, ..*self }
     }
 
     /// Fills the residual stream.
     pub fn embed(&mut self, scale: f32) {
-        let (table, output) = (self.table.clone(), self.residual);
-        self.program.push(Op::Embed(Embed { table, scale, output }));
+        self.embed_into(self.residual, scale);
+    }
+
+    pub fn embed_into(&mut self, output: Value, scale: f32) {
+        self.program.push(Op::Embed(Embed { table: self.table.clone(), scale, output }));
     }
 
     /// A value that all layers share for one purpose.
@@ -112,17 +135,22 @@ impl<'a> Decoder<'a> {
     }
 
     /// Appends the final norm and the head.
-    pub fn finish(mut self, config: &Config) -> Result<Model> {
+    pub fn predict(&mut self, cap: Option<f32>) -> Result<()> {
         let selected = self.program.value(self.settings.width);
         let logits = self.program.value(self.settings.vocabulary);
         self.program.push(Op::Select(Select { input: self.residual, output: selected }));
         let norm = self.modules.norm("norm", self.settings.width)?;
         let head = self.projection(selected, Some(norm), vec![self.head.clone()], logits)?;
-        let cap = config.positive("final_logit_softcapping")?.map(|cap: f64| cap as f32);
         self.program.push(Op::Project(Project { cap, ..head }));
-        let parameters = self.modules.finish()?;
-        let (family, context) = (self.family.name, self.context);
-        Ok(Model { program: self.program.finish()?, family, context, parameters })
+        Ok(())
+    }
+
+    /// Ends the model's program.
+    pub fn finish(mut self, config: &Config) -> Result<Model> {
+        self.predict(config.positive("final_logit_softcapping")?.map(|cap: f64| cap as f32))?;
+        let Self { family, context, draft_head, .. } = self;
+        let (parameters, program) = (self.modules.finish()?, self.program.finish()?);
+        Ok(Model { program, draft_head, family: family.name, context, parameters })
     }
 
     /// If the weights' columns are out of order, this first puts the input in the same order.

@@ -8,7 +8,7 @@ mod modules;
 mod rotary;
 mod settings;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use volano_checkpoint::{Checkpoint, CheckpointError, Config};
 use volano_program::{Program, ProgramError};
@@ -20,6 +20,9 @@ use families::Family;
 pub struct Model {
     /// Its forward pass.
     pub program: Program,
+    /// The program of a [`volano_program::Drafter::Head`], if the checkpoint has one, or why that
+    /// cannot be used.
+    pub draft_head: Option<Result<Program, Arc<ModelError>>>,
     /// Its `model_type` in transformers.
     pub family: &'static str,
     /// The longest sequence that it was trained for.
@@ -45,6 +48,8 @@ pub enum ModelError {
     ColumnOrder(String),
     #[error("{0} is quantized along its outputs; use the MXFP4 or the unquantized model")]
     Transposed(String),
+    #[error("{0} is quantized in blocks that span its two inputs; use a copy with smaller blocks")]
+    Inseparable(String),
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),
     #[error(transparent)]

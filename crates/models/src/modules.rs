@@ -47,6 +47,14 @@ impl<'a> Modules<'a> {
         Self { checkpoint, root, head, epsilon, norm_offset: 0.0, taken, skipped, parameters: 0 }
     }
 
+    /// The modules of the checkpoint's head for further tokens, if it has one.
+    pub fn of_draft_head(&self) -> Option<Self> {
+        let mut roots = ["mtp.", "model.mtp.", "language_model.mtp."].into_iter();
+        let root = roots.find(|root| self.checkpoint.contains(&format!("{root}fc.weight")))?;
+        let (taken, skipped) = Default::default();
+        Some(Self { root, taken, skipped, parameters: 0, ..*self })
+    }
+
     /// How a tensor is stored, if it is.
     pub fn shape(&self, name: &str) -> Option<&'a [usize]> {
         self.checkpoint.shape(&self.full_name(name))

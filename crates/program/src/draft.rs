@@ -1,12 +1,29 @@
 //! Where a device gets the drafts of an [`Input::Drafted`](crate::Input::Drafted) row.
 
-use crate::{Sequence, TokenId};
+use crate::{Program, Sequence, TokenId};
 
 /// A source of drafts. It decides how many are accepted, and never what the reply is.
 #[derive(Clone, Debug)]
 pub enum Drafter {
     /// The sequence's own earlier tokens, as [`History::guess`] defines.
     Lookup,
+    /// A smaller model with the same token ids. It reads all that the model reads, into pages of
+    /// its own that go by the same ids, and draws with the sequence's temperature and noise.
+    Model(Box<Program>),
+    /// Likewise, but in place of its first op's output it gets, for the position before each
+    /// token, the model's [`Program::hidden_state`]. Where that is yet to be computed it gets its
+    /// own, and before a slot's first row, zeros. Both are as wide as that output.
+    Head(Box<Program>),
+}
+
+impl Drafter {
+    /// What the device runs for it.
+    pub fn program(&self) -> Option<&Program> {
+        match self {
+            Self::Lookup => None,
+            Self::Model(program) | Self::Head(program) => Some(program),
+        }
+    }
 }
 
 /// A sequence's prompt and reply, in which drafts are looked up.

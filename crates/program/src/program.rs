@@ -1,7 +1,7 @@
 //! A whole model as a list of ops whose shapes are known to agree.
 
 use crate::op::{Problem, require};
-use crate::{Attention, Drafter, Encoding, Keys, Op, PAGE_TOKENS, Value};
+use crate::{Attention, Drafter, Encoding, Keys, Norm, Op, PAGE_TOKENS, Value};
 
 /// A model: ops that run in order and leave logits for the sampler.
 #[derive(Clone, Debug)]
@@ -17,10 +17,13 @@ pub struct Program {
 }
 
 impl Program {
-    /// The same model, for which a device can make drafts.
+    /// The same model, for which a device can make drafts. Its sequences keep the drafter's
+    /// window and recurrent state too.
     #[must_use]
     pub fn with_drafter(self, drafter: Drafter) -> Self {
-        Self { drafter: Some(drafter), ..self }
+        let window = self.window.max(drafter.program().and_then(Self::window));
+        let is_recurrent = self.is_recurrent || drafter.program().is_some_and(Self::is_recurrent);
+        Self { drafter: Some(drafter), window, is_recurrent, ..self }
     }
 
     /// Where its drafts come from.
@@ -41,6 +44,14 @@ impl Program {
     /// The value that the sampler reads.
     pub fn logits(&self) -> Value {
         self.logits
+    }
+
+    /// What the last projection sees of each token: the selection's input, through this norm.
+    pub fn hidden_state(&self) -> (Value, Option<&Norm>) {
+        let select = self.ops.iter().find(|op| matches!(op, Op::Select(_)));
+        let norm =
+            if let Some(Op::Project(op)) = self.ops.last() { op.norm.as_ref() } else { None };
+        (select.map_or(self.logits, |op| op.reads()[0]), norm)
     }
 
     /// How many logits a token has.

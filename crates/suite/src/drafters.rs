@@ -43,6 +43,42 @@ pub fn looked_up_drafts(device: &dyn Device) {
     });
 }
 
+/// A model that drafts for itself knows what it will sample, also after its drafts were rejected.
+pub fn drafts_of_a_model(device: &dyn Device) {
+    Report::run(device.name(), |report| {
+        for (name, decoder) in [("windowed", Decoder::windowed()), ("hybrid", Decoder::hybrid())] {
+            let program = decoder.program().with_drafter(Drafter::Model(decoder.program().into()));
+            let rig = &mut Rig::load(device, &program, CAPACITY)?;
+            let request = |seed| Request::new(seed, PAGE_TOKENS - 2, 80, decoder.vocabulary);
+            report.case(format!("{name}, sampled"), |_| {
+                draft_for_itself(rig, &request(1), |token| token.id)
+            });
+            report.case(format!("{name}, penalized"), |_| {
+                // The drafter knows no penalties, and so goes wrong.
+                let mut penalized = request(4);
+                penalized.sequence.sampling.presence_penalty = 5.0;
+                draft_for_itself(rig, &penalized, |token| token.alternatives[0].0)
+            });
+        }
+        Ok(())
+    });
+}
+
+/// `guess` is the draft that is due where the reply has a token, if those before it are right.
+fn draft_for_itself(rig: &mut Rig, request: &Request, guess: fn(&Token) -> TokenId) -> Checked {
+    let plain = request.answer(rig)?;
+    let seat = request.admit(rig)?;
+    draft_through(rig, &seat, &request.sequence.prompt, &plain, |replied, drafts| {
+        for (&draft, token) in drafts.iter().zip(&plain[replied.len()..]) {
+            same(&format!("a draft after {} tokens", replied.len()), &[draft], &[guess(token)])?;
+            if draft != token.id {
+                break;
+            }
+        }
+        Ok(())
+    })
+}
+
 /// Answers with each number of drafts in turn, and shows `check` the reply before each row and the
 /// row's drafts.
 fn draft_through(

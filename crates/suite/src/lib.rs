@@ -19,7 +19,7 @@ mod state;
 mod token_loop;
 
 pub use decoder::{Decoder, DeltaShape, ExpertShape};
-pub use drafters::looked_up_drafts;
+pub use drafters::{drafts_of_a_model, looked_up_drafts};
 pub use faults::{faults_stay_in_their_row, malformed_input_is_refused};
 pub use models::{hybrid_model, sparse_model, windowed_model};
 pub use ops::{
@@ -71,6 +71,7 @@ macro_rules! backend_tests {
             steps_queued_ahead()
             drafts()
             looked_up_drafts()
+            drafts_of_a_model()
             faults_stay_in_their_row()
             malformed_input_is_refused()
             same_answer()

@@ -91,6 +91,7 @@ fn write_model(out: &mut impl Write, model: &Opened) -> io::Result<()> {
     for sentence in checkpoint.random_weights().iter().flat_map(|random| random.substitutions()) {
         writeln!(out, "              {sentence}")?;
     }
+    writeln!(out, "  drafts      {}", model.speculation())?;
     writeln!(out, "  vocabulary  {} tokens", model.program().vocabulary())?;
     writeln!(out, "  context     {} tokens at most", model.longest_context())
 }

@@ -25,9 +25,12 @@ pub struct Loading {
     /// The most device memory to use, such as 12GiB [default: most of what is free]
     #[arg(long, value_name = "SIZE", help_heading = HEADING)]
     memory: Option<ByteSize>,
-    /// Where drafts come from: auto, off or ngram. It never changes a reply
+    /// Where drafts come from: auto, off, ngram, mtp or draft. It never changes a reply
     #[arg(long, value_name = "SOURCE", default_value = "auto", help_heading = "Speculation")]
     speculate: Speculation,
+    /// A smaller model with the same tokenizer, to take drafts from
+    #[arg(long, value_name = "MODEL", help_heading = "Speculation")]
+    draft: Option<String>,
 }
 
 const HEADING: &str = "Device and memory";
@@ -42,6 +45,7 @@ impl Loading {
             .cache_tokens(self.cache_tokens)
             .memory(self.memory.map(|size| size.as_u64()))
             .speculate(self.speculate)
+            .draft(self.draft.clone())
             .progress(move |progress| meter.lock().into_iter().for_each(|mut m| m.load(&progress)))
     }
 }

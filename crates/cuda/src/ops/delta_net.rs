@@ -96,7 +96,7 @@ impl Layer {
             let kernel = kernel.with("KEY_HEADS", op.key_heads).with("VALUE_HEADS", op.value_heads);
             let kernel = kernel.with("KEY_WIDTH", op.key_width).with("VALUE_WIDTH", op.value_width);
             let kernel = kernel.with("TAPS", op.taps()).with("INTERLEAVED", op.interleaved.into());
-            let kernel = kernel.with("MAX_DRAFTS", MAX_DRAFTS).with("STATE_BYTES", sizes.state());
+            let kernel = kernel.with("STATE_BYTES", sizes.state());
             resources.kernel(
                 kernel.defining("LENGTH_EPSILON", format_args!("{:?}f", DeltaNet::LENGTH_EPSILON)),
             )

@@ -23,12 +23,13 @@ pub(super) fn embed(op: &Embed, lowering: &mut Lowering<'_>) -> impl Lowered + u
             .with("IS_F32", matches!(tiles.codec, Codec::Singles).into()),
     );
     let (table, stand_ins) =
-        (lowering.resources.tiles(&tiles), (lowering.index == 0).then_some(tables.stand_ins));
+        (lowering.resources.tiles(&tiles), tables.stand_ins.filter(|_| lowering.index == 0));
     let constants = arguments![
         table,
         table.plus(tiles.factors_offset()),
         stand_ins,
         sink.value.width,
+        op.table.rows - 1,
         op.scale
     ];
     let warps = tiles.spans().div_ceil(tiles.codec.stage_spans()).clamp(4, 32);

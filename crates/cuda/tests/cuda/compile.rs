@@ -75,7 +75,10 @@ fn every_kernel_compiles() {
         compiler.compile(&Decoder::gpt_oss_20b(2).program(), 1);
         compiler
             .compile(&Decoder { encoding: Encoding::ALL[2], ..Decoder::default() }.program(), 4096);
-        compiler.compile(&Decoder::default().program().with_drafter(Drafter::Lookup), 1);
+        let tiny = || Decoder::default().program();
+        for drafter in [Drafter::Lookup, Drafter::Head(tiny().into())] {
+            compiler.compile(&tiny().with_drafter(drafter), 1);
+        }
         assert_eq!(compiler.kernels.into_inner().unwrap(), kernels, "{chip:?}");
     }
 }

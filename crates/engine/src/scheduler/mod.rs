@@ -17,7 +17,7 @@ use crate::cache::Cache;
 use crate::job::{Bounds, Job};
 use crate::layout::Layout;
 use crate::running::{Receipt, Running};
-use crate::speculation::StepCost;
+use crate::speculation::{Evidence, StepCost};
 use crate::status::Status;
 use crate::{EngineError, Health, Request, RequestError, Stream};
 
@@ -83,7 +83,7 @@ impl Scheduler {
                 context: layout.longest(capacity),
                 vocabulary: program.vocabulary().min(program.token_ids()),
                 shares_replies: backend.kinds_agree(),
-                speculates: program.drafter().is_some(),
+                evidence: program.drafter().map(Evidence::of),
             },
             cost: StepCost::new(program, backend.token_cost()),
             backend,

@@ -1,6 +1,6 @@
-//! What more tokens add to a step of decoding.
+//! What drafts add to a step of decoding.
 
-use volano_program::{Matrix, Op, Program};
+use volano_program::{Drafter, Matrix, Op, Program};
 
 /// A step costs the weights that it reads, and some arithmetic for each token.
 pub(crate) struct StepCost {
@@ -10,26 +10,58 @@ pub(crate) struct StepCost {
     density: f32,
     /// See [`volano_program::Backend::token_cost`].
     token: f32,
+    /// A round of the drafter's program, as a share of the model's step.
+    round: f32,
+}
+
+/// A program's weights, counted.
+#[derive(Default)]
+struct Weights {
+    /// Those that a token reads.
+    read: f32,
+    /// Those of routed experts, and the part of them that a token reads.
+    routed: f32,
+    chosen: f32,
+}
+
+impl Weights {
+    fn of(program: &Program) -> Self {
+        let size = |matrix: &Matrix| (matrix.rows * matrix.columns) as f32;
+        let mut weights = Self::default();
+        for op in program.ops().iter().filter(|op| !matches!(op, Op::Embed(_))) {
+            weights.read += op.matrices().into_iter().map(size).sum::<f32>();
+            if let Op::Experts(op) = op {
+                let routed: f32 = op.routed.parts().iter().map(|part| size(&part.matrix)).sum();
+                let chosen = routed * op.routing.chosen as f32 / op.routing.experts as f32;
+                weights.read -= routed - chosen;
+                weights.routed += routed;
+                weights.chosen += chosen;
+            }
+        }
+        Self { read: weights.read.max(1.0), ..weights }
+    }
 }
 
 impl StepCost {
     pub fn new(program: &Program, token: f32) -> Self {
-        let size = |matrix: &Matrix| (matrix.rows * matrix.columns) as f32;
-        let (mut all, mut routed, mut chosen) = (0.0, 0.0, 0.0);
-        for op in program.ops().iter().filter(|op| !matches!(op, Op::Embed(_))) {
-            all += op.matrices().into_iter().map(size).sum::<f32>();
-            if let Op::Experts(op) = op {
-                let weights: f32 = op.routed.parts().iter().map(|part| size(&part.matrix)).sum();
-                routed += weights;
-                chosen += weights * op.routing.chosen as f32 / op.routing.experts as f32;
-            }
-        }
+        let Weights { read, routed, chosen } = Weights::of(program);
+        // Reading weights and starting ops each take about half of a small model's time.
+        let round = program.drafter().and_then(Drafter::program).map_or(0.0, |drafter| {
+            let ops = drafter.ops().len() as f32 / program.ops().len() as f32;
+            (Weights::of(drafter).read / read + ops) / 2.0
+        });
         let density = if routed > 0.0 { chosen / routed } else { 1.0 };
-        Self { routed: chosen / (all - routed + chosen).max(1.0), density, token }
+        Self { routed: chosen / read, density, token, round }
     }
 
-    /// In steps of one token. Tokens are taken to choose their experts independently.
-    pub fn of(&self, tokens: usize) -> f32 {
+    /// That of `rows` with `drafts` among them, of which the longest run takes `rounds` to make.
+    /// The unit is a step of one token.
+    pub fn of(&self, rows: usize, drafts: usize, rounds: usize) -> f32 {
+        self.pass(rows + drafts) + rounds as f32 * self.round * self.pass(rows)
+    }
+
+    /// Tokens are taken to choose their experts independently.
+    fn pass(&self, tokens: usize) -> f32 {
         let experts = (1.0 - (1.0 - self.density).powi(tokens as i32)) / self.density;
         1.0 + self.routed * (experts - 1.0) + self.token * (tokens as f32 - 1.0)
     }

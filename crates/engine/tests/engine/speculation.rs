@@ -1,11 +1,12 @@
 //! Drafts change no answer on any family, and a request asks for as many as pay.
 
-use std::{collections::BTreeSet, env};
+use std::{collections::BTreeSet, env, thread};
 
 use volano_checkpoint::Checkpoint;
 use volano_cpu::Cpu;
 use volano_cuda::Cuda;
 use volano_engine::{Constraint, ConstraintError, Request};
+use volano_models::Model;
 use volano_program::{Capacity, Device, Drafter, Input, MAX_DRAFTS, Program, Sampling, TokenId};
 use volano_suite::{Decoder, ExpertShape};
 
@@ -28,11 +29,11 @@ const FAMILIES: [&str; 12] = [
 ];
 
 /// Searched for at run time, so that the executable may be run on another machine.
-fn family(name: &str) -> Program {
+fn family(name: &str) -> Model {
     let here = env::current_dir().unwrap();
     let mut folders = here.ancestors().map(|folder| folder.join("tests/fixtures").join(name));
     let checkpoint = Checkpoint::open_path(folders.find(|folder| folder.is_dir()).unwrap());
-    volano_models::build(&checkpoint.unwrap()).unwrap().program
+    volano_models::build(&checkpoint.unwrap()).unwrap()
 }
 
 /// Allows one token at a time, in runs of each length, so that guesses fail after each count.
@@ -61,13 +62,19 @@ impl Constraint for Runs {
     }
 }
 
-/// Greedy and seeded requests whose replies repeat themselves often, but not always.
-fn requests() -> Vec<Request> {
-    let plain = || Sampling { logit_bias: vec![(1, 52.5), (2, 50.0)], ..Sampling::default() };
+/// Greedy, seeded and constrained requests whose drafts are often right, but not always.
+fn requests(drafter: &Drafter) -> Vec<Request> {
+    let plain = || match drafter {
+        Drafter::Lookup => {
+            Sampling { logit_bias: vec![(1, 52.5), (2, 50.0)], ..Sampling::default() }
+        }
+        // Unrelated weights agree where the noise that they share outweighs their logits.
+        _ => Sampling { temperature: 16.0, ..Sampling::default() },
+    };
     let samplings = [
         Sampling { temperature: 0.0, frequency_penalty: 0.02, ..plain() },
         plain(),
-        Sampling { temperature: 1.2, top_k: 40, top_p: 0.99, frequency_penalty: 0.01, ..plain() },
+        Sampling { top_k: 90, top_p: 0.99, frequency_penalty: 0.01, ..plain() },
         plain(),
     ];
     let requests = (0..).zip(samplings).map(|(seed, sampling)| {
@@ -80,47 +87,60 @@ fn requests() -> Vec<Request> {
     requests
 }
 
-/// Holds `drafted` to `plain`, alone and in a batch, and returns each count of drafts that a row
-/// had accepted.
-fn check(device: &dyn Device, plain: &Program, drafted: &Program, name: &str) -> BTreeSet<usize> {
-    let requests = requests();
+/// Holds a model with a drafter to the model alone, one request at a time and in a batch.
+fn check(device: &dyn Device, plain: &Program, drafter: Drafter, name: &str) {
+    let requests = requests(&drafter);
     let expected = Rig::new(device, plain, ROOMY).answers(&requests, 0);
-    let mut accepted = BTreeSet::new();
+    let drafted = plain.clone().with_drafter(drafter);
+    // These drafters cost as much as their models, so the scheduler is told of a cheaper one.
+    let cheap = Decoder { layers: 0, vocabulary: 1, ..Decoder::default() }.program();
+    let told = match drafted.drafter() {
+        Some(Drafter::Lookup) => drafted.clone(),
+        _ => drafted.clone().with_drafter(Drafter::Model(cheap.into())),
+    };
+    let mut accepted = BTreeSet::<usize>::new();
     for capacity in [Capacity { slots: 1, ..ROOMY }, ROOMY] {
-        let mut rig = Rig::new(device, drafted, capacity);
+        let mut rig =
+            Rig::over(device.load(&drafted, &capacity, &|_| {}).unwrap(), &told, capacity);
         assert_same(&rig.answers(&requests, 5), &expected, name);
         accepted.extend(&rig.log().accepted);
     }
-    accepted
+    assert_eq!(accepted, (0..=MAX_DRAFTS).collect(), "{name}");
 }
 
-fn check_families(device: &dyn Device, families: &[&str]) {
-    for name in families {
-        let plain = family(name);
-        let accepted = check(device, &plain, &plain.clone().with_drafter(Drafter::Lookup), name);
-        assert_eq!(accepted, (0..=MAX_DRAFTS).collect(), "{name}");
-    }
+/// Each family with each source. As a draft model it gets the next family, whatever its kind.
+fn check_families<D: Device>(open: fn() -> D) {
+    thread::scope(|scope| {
+        for (name, next) in FAMILIES.into_iter().zip(FAMILIES.into_iter().cycle().skip(1)) {
+            scope.spawn(move || {
+                let (device, Model { program, draft_head, .. }) = (open(), family(name));
+                check(&device, &program, Drafter::Lookup, name);
+                let draft = Drafter::Model(family(next).program.into());
+                check(&device, &program, draft, &format!("{name} with {next}"));
+                if let Some(head) = draft_head {
+                    let head = Drafter::Head(head.unwrap().into());
+                    check(&device, &program, head, &format!("{name} with its head"));
+                }
+            });
+        }
+    });
 }
 
 #[test]
 fn every_family_answers_the_same_on_the_cpu() {
-    check_families(&Cpu::new(1.try_into().ok()), &FAMILIES);
+    check_families(|| Cpu::new(1.try_into().ok()));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn every_family_answers_the_same_on_the_gpu() {
-    std::thread::scope(|scope| {
-        for name in FAMILIES {
-            scope.spawn(move || check_families(&Cuda::open(0).unwrap(), &[name]));
-        }
-    });
+    check_families(|| Cuda::open(0).unwrap());
 }
 
 /// The drafts in a row on the fake device, on average, among `batch` requests. Its greedy replies
 /// mostly repeat themselves, and its others do not.
-fn mean_drafts(decoder: Decoder, temperature: f32, batch: u64) -> f32 {
-    let program = decoder.program().with_drafter(Drafter::Lookup);
+fn mean_drafts(decoder: Decoder, drafter: Drafter, temperature: f32, batch: u64) -> f32 {
+    let program = decoder.program().with_drafter(drafter);
     let capacity = Capacity { slots: 32, pages: 160, outputs: 256, ..ROOMY };
     let mut rig = Rig::fake(&program, capacity, true);
     let requests = (0..batch).map(|seed| Request {
@@ -136,11 +156,20 @@ fn mean_drafts(decoder: Decoder, temperature: f32, batch: u64) -> f32 {
 
 #[test]
 fn drafts_follow_acceptance_load_and_experts() {
-    let dense = Decoder::default();
-    let alone = mean_drafts(dense, 0.0, 1);
+    let (dense, lookup) = (Decoder::default(), || Drafter::Lookup);
+    let alone = mean_drafts(dense, lookup(), 0.0, 1);
     assert!(alone > 2.0, "{alone}");
-    assert_eq!(mean_drafts(dense, 1.0, 1), 0.0);
-    assert!(mean_drafts(dense, 0.0, 32) < alone / 2.0);
+    assert_eq!(mean_drafts(dense, lookup(), 1.0, 1), 0.0);
+    assert!(mean_drafts(dense, lookup(), 0.0, 32) < alone / 2.0);
     let sparse = Decoder { experts: Some(ExpertShape::new(64, 2, 256)), ..dense };
-    assert!(mean_drafts(sparse, 0.0, 1) < alone / 2.0);
+    assert!(mean_drafts(sparse, lookup(), 0.0, 1) < alone / 2.0);
+}
+
+#[test]
+fn a_draft_model_is_used_as_far_as_it_is_cheap_and_right() {
+    let large = Decoder { layers: 20, ..Decoder::default() };
+    let model = |layers| Drafter::Model(Decoder { layers, ..large }.program().into());
+    assert!(mean_drafts(large, model(1), 0.0, 1) > 2.0);
+    assert!((0.01..0.3).contains(&mean_drafts(large, model(1), 1.0, 1)));
+    assert_eq!(mean_drafts(large, model(20), 0.0, 1), 0.0);
 }

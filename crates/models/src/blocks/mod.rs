@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod draft_head;
 mod experts;
 mod mlp;
 

@@ -50,8 +50,7 @@ fn stack(decoder: &mut Decoder<'_>, config: &Config, shared_width: Option<usize>
         decoder.modules.norm_offset = 1.0;
     }
 
-    decoder.embed(1.0);
-    for (layer, recurrent) in recurrent.into_iter().enumerate() {
+    let add_layer = |decoder: &mut Decoder<'_>, layer, recurrent| {
         let branch = decoder.branch(layer, "input_layernorm")?;
         if recurrent {
             decoder.delta_net(layer, branch, config)?;
@@ -59,11 +58,16 @@ fn stack(decoder: &mut Decoder<'_>, config: &Config, shared_width: Option<usize>
             decoder.attention(layer, branch, &attention)?;
         }
         if shared_width.is_some() {
-            qwen3_moe::feed_forward(decoder, config, layer, shared_width)?;
+            qwen3_moe::feed_forward(decoder, config, layer, shared_width)
         } else {
             let branch = decoder.branch(layer, "post_attention_layernorm")?;
-            decoder.mlp(layer, branch, MlpOptions::read(config)?)?;
+            decoder.mlp(layer, branch, MlpOptions::read(config)?)
         }
+    };
+    decoder.embed(1.0);
+    for (layer, recurrent) in recurrent.into_iter().enumerate() {
+        add_layer(decoder, layer, recurrent)?;
     }
+    decoder.draft_head(|head| add_layer(head, 0, false));
     Ok(())
 }

@@ -113,7 +113,7 @@ fn as_mlx(name: &str, tensor: &TensorView<'_>) -> Vec<Tensor> {
         (name + ".weight", dtype, shape, bytes)
     } else if name.contains("conv1d") {
         (name, dtype, vec![shape[0], shape[2], 1], bytes)
-    } else if name.contains("norm") && !name.contains("linear_attn") && !name.contains("mtp") {
+    } else if name.contains("norm") && !name.contains("linear_attn") {
         let mut weights = vec![0.0; shape[0]];
         FloatType::Bf16.decode(&bytes, &mut weights);
         (name, Dtype::F32, shape, weights.iter().flat_map(|w| (w + 1.0).to_le_bytes()).collect())

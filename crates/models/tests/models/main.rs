@@ -3,5 +3,6 @@
 mod bad_input;
 mod fixture;
 mod formats;
+mod heads;
 mod quantized;
 mod transformers;

@@ -1,5 +1,6 @@
 //! The token loop for back ends whose device is the host, which then supply only [`Kernels`].
 
+mod drafting;
 mod slot;
 
 use std::{
@@ -8,10 +9,11 @@ use std::{
 };
 
 use crate::{
-    Attention, Backend, BackendError, Capacity, Embedding, Fault, Holder, Input, Mask, Noise,
-    Outcome, Output, PAGE_TOKENS, PageId, Program, Row, Sampling, Sequence, SlotId, Step,
-    StepError, Timing, Token, TokenId,
+    Attention, Backend, BackendError, Capacity, Drafter, Embedding, Fault, Footprint, Holder,
+    Input, Mask, Noise, Outcome, Output, PAGE_TOKENS, PageId, Program, Row, Sampling, Sequence,
+    SlotId, Step, StepError, Timing, Token, TokenId, Value,
 };
+use drafting::Drafting;
 use slot::Slot;
 
 /// A row whose tokens and position are known.
@@ -48,6 +50,11 @@ pub trait Kernels: Send {
     /// Runs the program, and replaces `logits` with those of the spans' outputs in turn.
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError>;
 
+    /// A vector for each token of the last forward pass, and perhaps more. Only a draft head asks.
+    fn vectors(&self, _value: Value) -> Vec<&[f32]> {
+        Vec::new()
+    }
+
     /// What each op took in the last forward pass, or nothing if they were not timed.
     fn op_times(&self) -> &[Duration] {
         &[]
@@ -75,6 +82,7 @@ enum Command {
 /// would only take a core from the kernels.
 pub struct HostBackend<K> {
     kernels: K,
+    drafting: Option<Drafting<K>>,
     program: Program,
     capacity: Capacity,
     slots: Vec<Slot>,
@@ -87,11 +95,45 @@ pub struct HostBackend<K> {
     sampler_time: Duration,
 }
 
+/// What [`HostBackend::load`] takes, given what the kernels of one program do.
+pub fn footprint(
+    program: &Program,
+    capacity: &Capacity,
+    of: impl Fn(&Program, &Capacity) -> Footprint,
+) -> Footprint {
+    let own = of(program, capacity);
+    let Some(drafter) = program.drafter().and_then(Drafter::program) else { return own };
+    let other = of(drafter, capacity);
+    Footprint {
+        weights: own.weights + other.weights,
+        scratch: own.scratch + other.scratch + capacity.slots as u64 * other.snapshot,
+        page: own.page + other.page,
+        window_page: own.window_page + other.window_page,
+        snapshot: own.snapshot + other.snapshot,
+        ..own
+    }
+}
+
 impl<K: Kernels> HostBackend<K> {
-    /// Wraps kernels that were loaded with `program` and `capacity`.
+    /// Loads kernels for `program`, and for that of its drafter.
+    pub fn load(
+        program: &Program,
+        capacity: &Capacity,
+        load: impl Fn(&Program, &Capacity) -> Result<K, BackendError>,
+    ) -> Result<Self, BackendError> {
+        let mut backend = Self::new(load(program, capacity)?, program, capacity);
+        if let Some(drafter) = program.drafter().and_then(Drafter::program) {
+            let kernels = load(drafter, &drafting::capacity(capacity))?;
+            backend.drafting = Some(Drafting::new(kernels, drafter, program, capacity));
+        }
+        Ok(backend)
+    }
+
+    /// Wraps kernels that were loaded with `program` and `capacity`. Drafts are looked up.
     pub fn new(kernels: K, program: &Program, capacity: &Capacity) -> Self {
         Self {
             kernels,
+            drafting: None,
             program: program.clone(),
             capacity: *capacity,
             slots: (0..capacity.slots).map(|_| Slot::vacant()).collect(),
@@ -106,8 +148,14 @@ impl<K: Kernels> HostBackend<K> {
 
     fn execute(&mut self, command: Command) -> Result<(), BackendError> {
         match command {
-            Command::Admit(id, slot) => self.slots[id.0 as usize] = *slot,
-            Command::CopyState(from, to) => self.kernels.copy_state(from, to),
+            Command::Admit(id, slot) => {
+                self.slots[id.0 as usize] = *slot;
+                self.drafting.iter_mut().for_each(|drafting| drafting.admit(id.0 as usize));
+            }
+            Command::CopyState(from, to) => {
+                self.kernels.copy_state(from, to);
+                self.drafting.iter_mut().for_each(|drafting| drafting.copy_state(from, to));
+            }
             Command::Forward(step) => self.run_forward(step)?,
             Command::Sample(masks) => self.run_sampler(&masks),
         }
@@ -122,28 +170,39 @@ impl<K: Kernels> HostBackend<K> {
     }
 
     fn run_forward(&mut self, step: Step) -> Result<(), BackendError> {
-        self.rows = step.rows.into_iter().map(|row| (row, Ok(false))).collect();
-        self.look_up_drafts();
-        let mut spans = Vec::with_capacity(self.rows.len());
-        for (row, ran) in &mut self.rows {
+        let (mut spans, mut ran) = (Vec::with_capacity(step.rows.len()), Vec::new());
+        for (index, row) in step.rows.iter().enumerate() {
             let slot = &self.slots[row.slot.0 as usize];
-            if !slot.done {
-                let span = resolve(row, slot, self.program.token_ids());
-                *ran = span.map(|span| spans.push(span)).map(|()| true);
-            }
+            let span =
+                (!slot.done).then(|| resolve(row, slot, self.program.token_ids())).transpose();
+            ran.push(span.map(|span| span.map(|span| spans.push((index, span))).is_some()));
         }
-        if spans.is_empty() { Ok(()) } else { self.kernels.forward(&spans, &mut self.logits) }
+        let is_drafted = |index: usize| matches!(step.rows[index].input, Input::Drafted { .. });
+        let drafted = spans.iter_mut().filter(|(index, _)| is_drafted(*index));
+        self.draft(drafted.map(|(_, span)| span).collect())?;
+
+        self.rows = step.rows.iter().cloned().zip(ran).collect();
+        for (index, span) in spans.iter().filter(|(index, _)| is_drafted(*index)) {
+            self.rows[*index].0.input = Input::Fed { drafts: span.tokens[1..].to_vec() };
+        }
+        let spans: Vec<_> = spans.into_iter().map(|(_, span)| span).collect();
+        if spans.is_empty() {
+            return Ok(());
+        }
+        self.kernels.forward(&spans, &mut self.logits)?;
+        self.drafting.as_mut().map_or(Ok(()), |drafting| drafting.follow(&spans, &self.kernels))
     }
 
-    /// Turns each drafted row into a fed one.
-    fn look_up_drafts(&mut self) {
-        let last_id = self.program.token_ids() as TokenId - 1;
-        for (row, _) in &mut self.rows {
-            if let Input::Drafted { count } = row.input {
-                let guess = self.slots[row.slot.0 as usize].history.guess().take(count);
-                row.input = Input::Fed { drafts: guess.map(|id| id.min(last_id)).collect() };
-            }
+    fn draft(&mut self, mut spans: Vec<&mut Span<'_>>) -> Result<(), BackendError> {
+        if let Some(drafting) = &mut self.drafting {
+            return drafting.draft(&mut spans, &self.slots);
         }
+        let last_id = self.program.token_ids() as TokenId - 1;
+        for span in spans {
+            let pairs = span.tokens[1..].iter_mut().zip(self.slots[span.slot].history.guess());
+            pairs.for_each(|(draft, guess)| *draft = guess.min(last_id));
+        }
+        Ok(())
     }
 
     fn run_sampler(&mut self, masks: &[Mask]) {
@@ -174,11 +233,12 @@ impl<K: Kernels> HostBackend<K> {
 fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, Fault> {
     let (position, tokens, embeddings) = match &row.input {
         Input::Given(given) => (given.position, given.tokens.clone(), given.embeddings.as_slice()),
-        fed => {
-            let drafts = drafts_of(fed);
+        input => {
             let fed =
                 slot.last.filter(|&token| (token as usize) < token_ids).ok_or(Fault::BadIndex)?;
-            (slot.position, [&[fed], drafts].concat(), [].as_slice())
+            let mut tokens = [&[fed], drafts_of(input)].concat();
+            tokens.resize(input.positions(), 0);
+            (slot.position, tokens, [].as_slice())
         }
     };
     let position = position as usize;
@@ -188,7 +248,7 @@ fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, 
     let count = (position + tokens.len()).div_ceil(PAGE_TOKENS);
     let [pages, window_pages] =
         [&row.pages, &row.window_pages].map(|pages| pages.get(..count).unwrap_or_default());
-    let drafts = drafts_of(&row.input).len();
+    let drafts = if let Input::Given(_) = row.input { 0 } else { tokens.len() - 1 };
     let (slot, outputs) = (row.slot.0 as usize, row.input.outputs());
     Ok(Span { slot, position, tokens, drafts, embeddings, pages, window_pages, outputs })
 }

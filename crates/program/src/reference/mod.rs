@@ -9,10 +9,10 @@ mod sample;
 
 use std::collections::HashMap;
 
-use crate::host::{HostBackend, Kernels, Span};
+use crate::host::{self, HostBackend, Kernels, Span};
 use crate::{
     Activation, Backend, BackendError, Capacity, Device, Footprint, Keys, LoadProgress, Noise,
-    Norm, Op, PAGE_TOKENS, Program, Sampling, TokenId,
+    Norm, Op, PAGE_TOKENS, Program, Sampling, TokenId, Value,
 };
 pub use experts::route;
 pub use sample::{draw, log_sum_exp};
@@ -47,25 +47,7 @@ impl Device for Reference {
     }
 
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
-        let mut footprint = Footprint { launches: program.ops().len(), ..Footprint::default() };
-        for op in program.ops() {
-            let (bytes, floats) = match op {
-                Op::Attention(op) if op.has_cache() => {
-                    let pool = if op.window.is_some() {
-                        &mut footprint.window_page
-                    } else {
-                        &mut footprint.page
-                    };
-                    (pool, 2 * op.kv_heads * op.head_width * PAGE_TOKENS)
-                }
-                Op::DeltaNet(op) => {
-                    (&mut footprint.snapshot, op.value_heads * op.value_width * op.key_width)
-                }
-                _ => continue,
-            };
-            *bytes += (floats * size_of::<f32>()) as u64;
-        }
-        Ok(Footprint { scratch: capacity.slots as u64 * footprint.snapshot, ..footprint })
+        Ok(host::footprint(program, capacity, footprint))
     }
 
     fn load(
@@ -74,10 +56,34 @@ impl Device for Reference {
         capacity: &Capacity,
         _: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>, BackendError> {
-        let (caches, states) = program.ops().iter().map(|_| Default::default()).collect();
-        let interpreter = Interpreter { program: program.clone(), caches, states };
-        Ok(Box::new(HostBackend::new(interpreter, program, capacity)))
+        let interpreter = |program: &Program, _: &Capacity| {
+            let (caches, states) = program.ops().iter().map(|_| Default::default()).collect();
+            Ok(Interpreter { program: program.clone(), caches, states, values: Vec::new() })
+        };
+        Ok(Box::new(HostBackend::load(program, capacity, interpreter)?))
     }
+}
+
+fn footprint(program: &Program, capacity: &Capacity) -> Footprint {
+    let mut footprint = Footprint { launches: program.ops().len(), ..Footprint::default() };
+    for op in program.ops() {
+        let (bytes, floats) = match op {
+            Op::Attention(op) if op.has_cache() => {
+                let pool = if op.window.is_some() {
+                    &mut footprint.window_page
+                } else {
+                    &mut footprint.page
+                };
+                (pool, 2 * op.kv_heads * op.head_width * PAGE_TOKENS)
+            }
+            Op::DeltaNet(op) => {
+                (&mut footprint.snapshot, op.value_heads * op.value_width * op.key_width)
+            }
+            _ => continue,
+        };
+        *bytes += (floats * size_of::<f32>()) as u64;
+    }
+    Footprint { scratch: capacity.slots as u64 * footprint.snapshot, ..footprint }
 }
 
 struct Interpreter {
@@ -86,6 +92,8 @@ struct Interpreter {
     caches: Vec<attention::Cache>,
     /// For each op, by slot or snapshot.
     states: Vec<HashMap<usize, delta_net::States>>,
+    /// Those of the last forward pass.
+    values: Vec<Vectors>,
 }
 
 impl Kernels for Interpreter {
@@ -119,7 +127,12 @@ impl Kernels for Interpreter {
             *output = result;
         }
         *logits = values[self.program.logits().0].concat();
+        self.values = values;
         Ok(())
+    }
+
+    fn vectors(&self, value: Value) -> Vec<&[f32]> {
+        self.values[value.0].iter().map(Vec::as_slice).collect()
     }
 
     fn copy_state(&mut self, from: usize, to: usize) {
@@ -145,7 +158,7 @@ fn gated(activation: Activation, gate: &[f32], up: &[f32]) -> Vec<f32> {
     gate.iter().zip(up).map(|(&gate, &up)| activation.apply(gate, up)).collect()
 }
 
-fn normalized(norm: Option<&Norm>, x: &[f32]) -> Vec<f32> {
+pub(crate) fn normalized(norm: Option<&Norm>, x: &[f32]) -> Vec<f32> {
     let Some(norm) = norm else { return x.to_vec() };
     let root = (dot(x, x) / x.len() as f32 + norm.epsilon).sqrt();
     x.iter().zip(&norm.weight).map(|(x, weight)| x / root * weight).collect()

@@ -104,8 +104,14 @@ impl<'a> Translator<'a> {
         let Some((layer, rest)) = in_layer else {
             return Ok((names::of_model(name).unwrap_or_else(|| name.to_owned()), None));
         };
-        if self.draft_layers()? > 0 && layer.parse().unwrap_or(0) >= self.layers()? {
-            return Ok((format!("mtp.{name}"), None));
+        if self.draft_layers()? > 0
+            && let Some(layer) = layer.parse().unwrap_or(0_usize).checked_sub(self.layers()?)
+        {
+            let renamed = names::of_draft_head(rest).filter(|_| layer == 0).unwrap_or_else(|| {
+                let renamed = names::of_layer(&self.architecture, rest);
+                format!("layers.{layer}.{}", renamed.as_deref().unwrap_or(rest))
+            });
+            return Ok((format!("mtp.{renamed}"), None));
         }
         let renamed = names::of_layer(&self.architecture, rest)
             .map_or_else(|| name.to_owned(), |rest| format!("model.layers.{layer}.{rest}"));

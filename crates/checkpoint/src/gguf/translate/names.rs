@@ -74,6 +74,19 @@ const GEMMA: Table = &[
     ("layer_output_scale.weight", "layer_scalar"),
 ];
 
+/// What a head that predicts further tokens has around its layer.
+const DRAFT_HEAD: Table = &[
+    ("nextn.eh_proj", "fc"),
+    ("nextn.enorm", "pre_fc_norm_embedding"),
+    ("nextn.hnorm", "pre_fc_norm_hidden"),
+    ("nextn.shared_head_norm", "norm"),
+];
+
+/// The new name of a tensor within a draft head, if it is outside the head's layer.
+pub(super) fn of_draft_head(name: &str) -> Option<String> {
+    find(DRAFT_HEAD, name)
+}
+
 /// The new name of a tensor that belongs to no layer.
 pub(super) fn of_model(name: &str) -> Option<String> {
     find(MODEL, name)
