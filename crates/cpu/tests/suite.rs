@@ -4,8 +4,9 @@ use std::num::NonZeroUsize;
 
 use volano_cpu::{Cpu, Isa};
 use volano_program::{
-    Capacity, Device, Encoding, FloatType, Given, Grouped, Input, Kind, Op, Output, PAGE_TOKENS,
-    PageId, Program, Row, Sequence, SlotId, Step,
+    Capacity, Code, Device, Embed, Encoding, FloatType, Given, Grouped, Input, Kind, Matrix,
+    Offset, Op, Output, PAGE_TOKENS, PageId, Program, ProgramBuilder, Project, Row, Scale, Select,
+    Sequence, SlotId, Step, Weights, reference::Reference,
 };
 use volano_suite::Decoder;
 
@@ -28,7 +29,13 @@ mod portable {
 }
 
 /// The bits of the logits that follow a sequence which is fed `chunk` tokens at a time.
-fn last_logits(cpu: &Cpu, program: &Program, kind: Kind, length: usize, chunk: usize) -> Vec<u32> {
+fn last_logits(
+    cpu: &dyn Device,
+    program: &Program,
+    kind: Kind,
+    length: usize,
+    chunk: usize,
+) -> Vec<u32> {
     let pages = length.div_ceil(PAGE_TOKENS);
     let capacity =
         Capacity { pages, prompt_tokens: chunk, outputs: chunk, ..cpu.preferred_capacity() };
@@ -72,6 +79,53 @@ fn bits_depend_on_neither_threads_nor_kind() {
         assert_eq!(bits(2, Kind::Generated, 1), expected, "a token at a time: {shape:?}");
         let chunk = 103_usize.next_multiple_of(program.prompt_alignment());
         assert_eq!(bits(5, Kind::Prompt, chunk), expected, "five threads: {shape:?}");
+    }
+}
+
+fn valid_encodings() -> Vec<Grouped> {
+    let integers = (2..=8).flat_map(|bits| [Code::signed(bits), Code::unsigned(bits)]);
+    let floats = [FloatType::F32, FloatType::F16, FloatType::Bf16].map(Scale::Float);
+    let mut all = Vec::new();
+    for code in integers.chain([Code::Fp4, Code::Iq4, Code::Fp8]) {
+        for scale in floats.into_iter().chain([Scale::TwoLevel, Scale::Fp8, Scale::PowerOfTwo]) {
+            for offset in [Offset::None, Offset::LikeScale, Offset::ZeroPoint] {
+                all.extend([16, 32, 64, 128].map(|group| Grouped { code, group, scale, offset }));
+            }
+        }
+    }
+    all.retain(|grouped| grouped.is_valid());
+    all
+}
+
+/// One product, whose last block is as short as the encoding allows.
+fn product(grouped: Grouped) -> Program {
+    let (rows, columns) = (37, 256 + grouped.block());
+    let table = Matrix::random(251, columns, Encoding::Float(FloatType::F32), 1.0, 1);
+    let matrix = Matrix::random(rows, columns, Encoding::Grouped(grouped), 1.0, 2);
+    let mut builder = ProgramBuilder::default();
+    let [x, y, logits] = [columns, rows, rows].map(|width| builder.value(width));
+    builder.push(Op::Embed(Embed { table, scale: 1.0, output: x }));
+    builder.push(Op::Project(Project::new(x, Weights::Stacked(vec![matrix.into()]), y)));
+    builder.push(Op::Select(Select { input: y, output: logits }));
+    builder.finish().unwrap()
+}
+
+#[test]
+fn every_valid_encoding_runs_on_every_instruction_set() {
+    let cpus = Isa::ALL.map(|isa| Cpu::with_isa(isa, NonZeroUsize::new(1)));
+    for grouped in valid_encodings() {
+        let program = product(grouped);
+        let expected = last_logits(&Reference, &program, Kind::Prompt, 8, 8);
+        for cpu in cpus.iter().flatten() {
+            let [alone, together] =
+                [1, 8].map(|chunk| last_logits(cpu, &program, Kind::Prompt, 8, chunk));
+            assert_eq!(alone, together, "{grouped:?} on {}", cpu.name());
+            let pairs = alone.iter().zip(&expected).map(|(&a, &b)| [a, b].map(f32::from_bits));
+            let (error, size) = pairs.fold((0.0, 0.0), |(error, size), [got, wanted]| {
+                (error + (got - wanted).powi(2), size + wanted * wanted)
+            });
+            assert!((error / size).sqrt() < 2e-2, "{grouped:?} on {}", cpu.name());
+        }
     }
 }
 
