@@ -4,7 +4,7 @@ use super::{Activation, Linear, Norm, Problem, Shape, Value, check_norm, note, r
 use crate::Matrix;
 
 /// Sends each token through the experts that score highest for it, and adds up their weighted
-/// outputs in that order, the shared expert's last.
+/// outputs, in an order that depends on the token alone.
 #[derive(Clone, Debug)]
 pub struct Experts {
     /// What the experts see. It may also be the output.
