@@ -109,7 +109,7 @@ impl Builder {
     pub fn open(self) -> Result<Opened, Error> {
         self.open_with(|model, progress| {
             let report = |file| progress(Progress::Download(file));
-            Checkpoint::open(model, volano_models::check_family, report)
+            Checkpoint::open(model, volano_models::check_config, report)
         })
     }
 

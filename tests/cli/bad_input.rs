@@ -21,6 +21,12 @@ fn a_model_that_is_not_there() {
 }
 
 #[test]
+fn a_bad_stop_string_is_refused_before_the_model_is_looked_for() {
+    let command = volano("run", Path::new("./nowhere.gguf"), &["Hi", "--stop", ""]);
+    Ran::new(command, b"").assert_refused(&["a stop string has 0 bytes"]);
+}
+
+#[test]
 fn a_missing_file() {
     assert_spoilt(|model| model.remove(SHARD), &[SHARD, "is missing"]);
     assert_spoilt(|model| model.remove("tokenizer.json"), &["has no tokenizer"]);

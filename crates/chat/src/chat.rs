@@ -1,5 +1,7 @@
 //! Hands requests to the engine.
 
+use std::cell::Cell;
+use std::iter::repeat_n;
 use std::sync::{Arc, OnceLock};
 
 use volano_engine::{Constraint, Engine};
@@ -31,13 +33,23 @@ impl Chat {
     /// Tokenizes a request and compiles its grammar on this thread, queues it, and returns without
     /// waiting for the model.
     pub fn submit(&self, request: &Request) -> Result<Reply, RequestError> {
+        Ok(self.submit_samples(request, 1)?.remove(0))
+    }
+
+    /// Like [`Self::submit`], for `count` replies that share the work on the prompt and the
+    /// grammar. If the request has a seed, each takes the next. If one is refused, none runs.
+    pub fn submit_samples(
+        &self,
+        request: &Request,
+        count: usize,
+    ) -> Result<Vec<Reply>, RequestError> {
         let tokenizer = self.codec.tokenizer();
-        let stops = Stops::new(&request.stop)?;
+        request.check_stops()?;
         let (prompt, shape, constraint) = self.prepare(request)?;
         let end_tokens =
             if request.ignore_eos && !shape.constrained { Vec::new() } else { self.end_tokens() };
         let prompt_tokens = prompt.len();
-        let stream = self.engine.submit(volano_engine::Request {
+        let order = volano_engine::Request {
             constraint,
             bans: shape.bans(tokenizer),
             boundaries: shape.message_ends(tokenizer, self.codec.end_tokens(), &prompt),
@@ -48,12 +60,19 @@ impl Chat {
             max_tokens: request.max_tokens,
             alternatives: request.top_logprobs,
             prompt_logprobs: request.prompt_logprobs,
-        })?;
+        };
         // A grammar counts the space that some vocabularies put before a reply's first word.
         let starts_text =
             matches!(&request.prompt, Prompt::Chat(chat) if !chat.continues) && !shape.constrained;
-        let transcript = Transcript::new(tokenizer.clone(), shape, stops, end_tokens, starts_text);
-        Ok(Reply::new(stream, transcript, prompt_tokens))
+        let samples = repeat_n((order, shape, end_tokens), count).zip(0..);
+        let replies = samples.map(|((mut order, shape, end_tokens), sample)| {
+            order.sampling.seed = order.sampling.seed.wrapping_add(sample);
+            let stops = Stops::new(&request.stop);
+            let transcript =
+                Transcript::new(tokenizer.clone(), shape, stops, end_tokens, starts_text);
+            Ok(Reply::new(self.engine.submit(order)?, transcript, prompt_tokens))
+        });
+        replies.collect()
     }
 
     /// The grammar that [`Self::submit`] would give the engine for `request`, if it needs one.
@@ -96,7 +115,7 @@ impl Chat {
         let compiler = self.compiler.get_or_init(build).as_ref().map_err(|cause| {
             RequestError::Grammar { field: "a grammar".to_owned(), cause: cause.clone() }
         })?;
-        Rules { tokenizer, compiler, shape, format }.constraint()
+        Rules { tokenizer, compiler, shape, format, work: Cell::new(0) }.constraint()
     }
 
     /// A tokenizer may list tokens that the model has no row for, and so never samples.

@@ -158,6 +158,13 @@ pub enum ToolChoice {
     Required,
     /// It calls this one, once.
     Named(String),
+    /// It calls only some of the tools, though it still reads the definitions of all.
+    Allowed {
+        /// Those tools.
+        names: Vec<String>,
+        /// Whether it calls at least one.
+        required: bool,
+    },
 }
 
 /// A call that the model made.

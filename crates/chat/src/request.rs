@@ -43,6 +43,17 @@ impl Request {
     pub fn raw(text: impl Into<String>) -> Self {
         Self { prompt: Prompt::Raw(text.into()), ..Self::default() }
     }
+
+    /// Refuses too many stop strings, or one that is empty or too long. It needs no model.
+    pub fn check_stops(&self) -> Result<(), RequestError> {
+        if self.stop.len() > Self::MAX_STOPS {
+            return Err(RequestError::TooManyStops(self.stop.len()));
+        }
+        self.stop.iter().try_for_each(|stop| match stop.len() {
+            1..=Self::MAX_STOP_BYTES => Ok(()),
+            bytes => Err(RequestError::StopLength(bytes)),
+        })
+    }
 }
 
 /// What the model reads.

@@ -1,6 +1,6 @@
 //! Looks into a JSON Schema, for the formats whose arguments are not written as JSON.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use serde_json::{Map, Value, json};
 
@@ -238,9 +238,10 @@ impl<'a> Schema<'a> {
             let others = self.get("additionalProperties").cloned();
             listed.entry(key).or_insert(others.unwrap_or(true.into()));
         }
+        let required: HashSet<_> = required.iter().filter_map(Value::as_str).collect();
         let properties =
             listed.into_iter().filter(|(_, schema)| *schema != false).map(|(key, schema)| {
-                let is_required = required.iter().any(|name| *name == key);
+                let is_required = required.contains(key.as_str());
                 (key.clone(), self.child(&format!("properties/{key}"), &schema), is_required)
             });
         Ok(properties.collect())

@@ -1,5 +1,7 @@
 //! What the reply to one prompt can hold, and what that means for the engine.
 
+use std::collections::HashSet;
+
 use volano_program::{Ban, TokenId};
 
 use crate::syntax::{Layout, Syntax, Thinking, hermes};
@@ -24,6 +26,7 @@ impl Reasoning {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Shape {
     pub syntax: &'static Syntax,
     pub reasoning: Reasoning,
@@ -61,13 +64,19 @@ impl Shape {
         all.iter().try_for_each(Tool::check)?;
         let tools = match choice {
             ToolChoice::None => Vec::new(),
-            ToolChoice::Required if all.is_empty() => return Err(RequestError::NoTools),
             ToolChoice::Auto | ToolChoice::Required => all.clone(),
-            ToolChoice::Named(name) => {
-                let tool = all.iter().find(|tool| tool.name == *name);
-                vec![tool.ok_or_else(|| RequestError::UnknownTool(name.clone()))?.clone()]
-            }
+            ToolChoice::Named(name) => select(all, std::slice::from_ref(name))?,
+            ToolChoice::Allowed { names, .. } => select(all, names)?,
         };
+        let must_call = matches!(
+            choice,
+            ToolChoice::Required
+                | ToolChoice::Named(_)
+                | ToolChoice::Allowed { required: true, .. }
+        );
+        if must_call && tools.is_empty() {
+            return Err(RequestError::NoTools);
+        }
         let syntax = template.syntax();
         // In channels, no one token opens reasoning or a call, and every prompt ends alike.
         let channels = matches!(syntax.layout, Layout::Channels { .. });
@@ -80,7 +89,6 @@ impl Shape {
             Some(tags) if template.lacks_switch_for(conversation) => Reasoning::Over(tags),
             Some(tags) => Reasoning::Possible(tags),
         };
-        let must_call = matches!(choice, ToolChoice::Required | ToolChoice::Named(_));
         let forbids_calls = tools.is_empty() && !all.is_empty();
         Ok(Self {
             syntax,
@@ -93,6 +101,7 @@ impl Shape {
             forbids_calls,
             constrained: must_call
                 || tools.iter().any(|tool| tool.strict)
+                || (1..all.len()).contains(&tools.len())
                 || (forbids_calls && channels),
             tools,
         })
@@ -139,5 +148,15 @@ impl Shape {
     pub fn first_reasoning(&self, tokenizer: &Tokenizer, prompt: &[TokenId]) -> Option<usize> {
         let open = tokenizer.encode(self.reasoning.tags()?.open).ok()?;
         prompt.windows(open.len().max(1)).position(|window| window == open)
+    }
+}
+
+/// The tools that have these names.
+fn select(tools: &[Tool], names: &[String]) -> Result<Vec<Tool>, RequestError> {
+    let mut wanted: HashSet<_> = names.iter().collect();
+    let chosen = tools.iter().filter(|tool| wanted.remove(&tool.name)).cloned().collect();
+    match names.iter().find(|name| wanted.contains(name)) {
+        Some(name) => Err(RequestError::UnknownTool(name.clone())),
+        None => Ok(chosen),
     }
 }

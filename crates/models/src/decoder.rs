@@ -9,7 +9,7 @@ use volano_program::{
 };
 
 use crate::linear::{Stored, common_order};
-use crate::settings::{Settings, refuse_other_maths};
+use crate::settings::Settings;
 use crate::{Model, ModelError, Result, families::Family, modules::Modules};
 
 pub(crate) struct Decoder<'a> {
@@ -38,7 +38,6 @@ pub(crate) struct Branch {
 
 impl<'a> Decoder<'a> {
     pub fn start(checkpoint: &'a Checkpoint, config: &Config, family: Family) -> Result<Self> {
-        refuse_other_maths(config, family.understands)?;
         let settings = Settings::read(config)?;
         let epsilon = config.positive("rms_norm_eps")?.unwrap_or(1e-6_f64);
         let mut modules = Modules::new(checkpoint, epsilon as f32);

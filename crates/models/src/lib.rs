@@ -58,16 +58,25 @@ pub enum ModelError {
 
 type Result<T, E = ModelError> = std::result::Result<T, E>;
 
-/// Refuses the config of a family that Volano does not run.
-pub fn check_family(config: &Config) -> Result<(), CheckpointError> {
-    Family::of(config).map(drop)
+/// Refuses what a config shows without the weights: a family, a rotary type or other arithmetic
+/// that Volano does not run.
+pub fn check_config(config: &Config) -> Result<(), CheckpointError> {
+    checked(config).map(drop)
+}
+
+/// The family, and the config of its text model.
+fn checked(config: &Config) -> Result<(Family, Config), CheckpointError> {
+    let family = Family::of(config)?;
+    let config = config.text_model()?.with_defaults(&(family.defaults)());
+    settings::refuse_other_maths(&config, family.understands)?;
+    rotary::refuse_unknown_types(&config)?;
+    Ok((family, config))
 }
 
 /// Checks the config and every tensor's shape and type. It reads norms and biases, and leaves the
 /// matrices for the device to read.
 pub fn build(checkpoint: &Checkpoint) -> Result<Model, ModelError> {
-    let family = Family::of(checkpoint.config())?;
-    let config = checkpoint.config().text_model()?.with_defaults(&(family.defaults)());
+    let (family, config) = checked(checkpoint.config())?;
     let mut decoder = decoder::Decoder::start(checkpoint, &config, family)?;
     (family.layers)(&mut decoder, &config)?;
     decoder.finish(&config)

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use serde_json::{Value, json};
-use volano_checkpoint::{Config, Positive};
+use volano_checkpoint::{CheckpointError, Config, Positive};
 use volano_program::Rotary;
 
 use crate::{Result, decoder::Decoder};
@@ -11,20 +11,16 @@ use crate::{Result, decoder::Decoder};
 impl Decoder<'_> {
     /// The rotation that a config gives a head. It may stretch the model's context.
     pub fn rotary(&mut self, config: &Config, head_width: usize) -> Result<Rotary> {
-        let mut scaling = config.section("rope_scaling")?;
-        if scaling.keys().next().is_none() {
-            scaling = config.section("rope_parameters")?;
-        }
-        for key in ["full_attention", "sliding_attention"] {
+        let scaling = scaling(config)?;
+        for key in LAYER_TYPES {
             scaling.refuse_unless(key, &Value::Null)?;
         }
         // Text has the same position in all sections, so they matter only to images.
         if !self.family.understands.contains(&"mrope_section") {
             scaling.refuse_unless("mrope_section", &Value::Null)?;
         }
-        let type_key = if scaling.raw("rope_type").is_some() { "rope_type" } else { "type" };
-        let kind = scaling.get::<String>(type_key)?;
-        let proportional = kind.as_deref() == Some("proportional");
+        let kind = Kind::of(&scaling)?;
+        let proportional = matches!(kind, Kind::Proportional);
         let may_be_partial = proportional || self.family.understands.contains(&PARTIAL);
         let turned = turned_elements(config, &scaling, head_width, may_be_partial)?;
 
@@ -38,26 +34,22 @@ impl Decoder<'_> {
             context: original.unwrap_or(context) as f64,
         };
 
-        let (mut frequencies, magnitude) = match kind.as_deref() {
-            None | Some("default") => (unscaled.slowed(1.0), 1.0),
-            Some("linear") => (unscaled.slowed(required(&scaling, "factor")?), 1.0),
+        let (mut frequencies, magnitude) = match kind {
+            Kind::Default => (unscaled.slowed(1.0), 1.0),
+            Kind::Linear => (unscaled.slowed(required(&scaling, "factor")?), 1.0),
             // The frequencies of a whole head, of which the slowest stand still.
-            Some("proportional") => {
+            Kind::Proportional => {
                 let mut frequencies = unscaled.slowed(scaling.positive("factor")?.unwrap_or(1.0));
                 frequencies[turned / 2..].fill(0.0);
                 (frequencies, 1.0)
             }
-            Some("llama3") => (unscaled.llama3(&scaling)?, 1.0),
-            Some("yarn") => {
+            Kind::Llama3 => (unscaled.llama3(&scaling)?, 1.0),
+            Kind::Yarn => {
                 let factor =
                     scaling.positive("factor")?.unwrap_or(context as f64 / unscaled.context);
                 // People turn YaRN on without raising the length beside it.
                 self.context = self.context.max((unscaled.context * factor).min(1e9) as usize);
                 (unscaled.yarn(&scaling, factor)?, yarn_magnitude(&scaling, factor)? as f32)
-            }
-            Some(_) => {
-                let way_out = "it has default, linear, proportional, llama3 and yarn";
-                return Err(scaling.unsupported(type_key, way_out).into());
             }
         };
         if scaling.flag("has_divisors")? {
@@ -72,6 +64,44 @@ impl Decoder<'_> {
     }
 }
 
+/// Checks the rotary type of the whole model, and of each type of layer that has its own.
+pub(crate) fn refuse_unknown_types(config: &Config) -> Result<(), CheckpointError> {
+    let scaling = scaling(config)?;
+    Kind::of(&scaling)?;
+    LAYER_TYPES.iter().try_for_each(|key| Kind::of(&scaling.section(key)?).map(drop))
+}
+
+fn scaling(config: &Config) -> Result<Config, CheckpointError> {
+    let older = config.section("rope_scaling")?;
+    if older.keys().next().is_some() { Ok(older) } else { config.section("rope_parameters") }
+}
+
+enum Kind {
+    Default,
+    Linear,
+    Proportional,
+    Llama3,
+    Yarn,
+}
+
+impl Kind {
+    fn of(scaling: &Config) -> Result<Self, CheckpointError> {
+        let key = if scaling.raw("rope_type").is_some() { "rope_type" } else { "type" };
+        match scaling.get::<String>(key)?.as_deref() {
+            None | Some("default") => Ok(Self::Default),
+            Some("linear") => Ok(Self::Linear),
+            Some("proportional") => Ok(Self::Proportional),
+            Some("llama3") => Ok(Self::Llama3),
+            Some("yarn") => Ok(Self::Yarn),
+            Some(_) => {
+                Err(scaling
+                    .unsupported(key, "it has default, linear, proportional, llama3 and yarn"))
+            }
+        }
+    }
+}
+
+const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
 const PARTIAL: &str = "partial_rotary_factor";
 
 /// How many of a head's elements are turned.

@@ -1,7 +1,7 @@
 //! The settings that all families share.
 
 use serde_json::{Value, json};
-use volano_checkpoint::Config;
+use volano_checkpoint::{CheckpointError, Config};
 
 use crate::Result;
 
@@ -64,7 +64,10 @@ impl Settings {
 
 /// Refuses the settings by which variants of a family compute something else, but for those that
 /// it `understands`.
-pub(crate) fn refuse_other_maths(config: &Config, understands: &[&str]) -> Result<()> {
+pub(crate) fn refuse_other_maths(
+    config: &Config,
+    understands: &[&str],
+) -> Result<(), CheckpointError> {
     // Transformers knows this one function by two names.
     let silu =
         |key| if config.raw(key).is_some_and(|name| name == "swish") { "swish" } else { "silu" };
@@ -84,5 +87,5 @@ pub(crate) fn refuse_other_maths(config: &Config, understands: &[&str]) -> Resul
         ("no_rope_layers", Value::Null),
     ];
     let mut foreign = neutral.iter().filter(|(key, _)| !understands.contains(key));
-    Ok(foreign.try_for_each(|(key, value)| config.refuse_unless(key, value))?)
+    foreign.try_for_each(|(key, value)| config.refuse_unless(key, value))
 }

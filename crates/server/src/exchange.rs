@@ -66,13 +66,9 @@ impl Order {
     /// Returns the replies and the prompts' tokens. If one request is refused, none runs.
     fn submit(self, chat: &Chat) -> Result<(Vec<Reply>, usize), Failure> {
         let (mut request, mut replies) = (self.settings, Vec::new());
-        let seed = request.sampling.seed;
         for prompt in self.prompts {
             request.prompt = prompt;
-            for sample in 0..self.samples as u64 {
-                request.sampling.seed = seed.map(|seed| seed.wrapping_add(sample));
-                replies.push(chat.submit(&request)?);
-            }
+            replies.extend(chat.submit_samples(&request, self.samples)?);
         }
         let prompt_tokens = replies.iter().step_by(self.samples).map(Reply::prompt_tokens).sum();
         Ok((replies, prompt_tokens))

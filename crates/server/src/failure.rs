@@ -38,7 +38,7 @@ pub enum Failure {
     #[error("{0}")]
     Down(String),
     #[error(transparent)]
-    Engine(#[from] EngineError),
+    Engine(EngineError),
     #[error("the server met a bug while it worked on this request")]
     Panicked,
 }
@@ -50,6 +50,16 @@ impl From<RequestError> for Failure {
             Refusal::ContextOverflow { tokens, context } => Self::Overflow { tokens, context },
             Refusal::QueueFull => Self::QueueFull,
             Refusal::EngineFailure => Self::Down(error.to_string()),
+        }
+    }
+}
+
+impl From<EngineError> for Failure {
+    fn from(error: EngineError) -> Self {
+        match error {
+            // The grammar is the client's, and would fail again on a retry.
+            EngineError::Constraint(_) => Self::BadRequest(error.to_string()),
+            _ => Self::Engine(error),
         }
     }
 }

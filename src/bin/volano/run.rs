@@ -81,6 +81,7 @@ impl Run {
         if prompt.as_deref() == Some("") {
             return Err(Failure::EmptyPrompt);
         }
+        self.request(&[], "").check_stops().map_err(Error::from)?;
         let opened = self.loading.builder().sequences(1).open()?;
         self.check(&opened, prompt.as_deref().unwrap_or_default())?;
         let model = opened.load()?;

@@ -2,17 +2,15 @@
 
 use std::{panic::resume_unwind, sync::Arc, thread};
 
-use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::Value;
 use volano_engine::{Constraint, ConstraintError};
 use volano_program::TokenId;
 
+use super::recursion::is_endless;
 use crate::Tokenizer;
 
-/// The most rules, groups and schemas in one grammar.
-const MAX_PARTS: usize = 1 << 16;
 const STACK_BYTES: usize = 2 << 20;
 const STACK_BYTES_PER_PART: usize = 16 << 10;
 
@@ -51,10 +49,13 @@ impl Compiler {
 
     /// llguidance recurses along a chain of references, however long, and a stack that overflows
     /// ends the process. So it gets one that has room for all of the grammar's parts in one chain.
-    pub fn compile(&self, grammar: TopLevelGrammar) -> Result<Box<dyn Constraint>, String> {
-        let parts: usize = grammar.grammars.iter().map(parts).sum();
-        if parts > MAX_PARTS {
-            return Err(format!("it has {parts} parts, but the limit is {MAX_PARTS}"));
+    pub fn compile(
+        &self,
+        grammar: TopLevelGrammar,
+        parts: usize,
+    ) -> Result<Box<dyn Constraint>, String> {
+        if grammar.grammars.iter().filter_map(|part| part.json_schema.as_ref()).any(is_endless) {
+            return Err("no value fits it, because it always has to contain itself".to_owned());
         }
         let builder = thread::Builder::new().stack_size(STACK_BYTES + parts * STACK_BYTES_PER_PART);
         thread::scope(|scope| {
@@ -68,24 +69,6 @@ impl Compiler {
         // Some faults only show in the first mask, which is also the slowest.
         matcher.compute_mask_or_eos().map_err(cause)?;
         Ok(Box::new(Grammar(matcher)))
-    }
-}
-
-fn parts(grammar: &GrammarWithLexer) -> usize {
-    let lark = grammar.lark_grammar.as_deref().unwrap_or_default();
-    lark.matches([':', '(', '[']).count() + grammar.json_schema.as_ref().map_or(0, schema_parts)
-}
-
-/// At least as many as there are subschemas and required names.
-fn schema_parts(json: &Value) -> usize {
-    match json {
-        Value::Object(fields) => {
-            let is_flat = |key: &str, value: &Value| key == "enum" && value.is_array();
-            let inner = fields.iter().filter(|(key, value)| !is_flat(key, value));
-            1 + inner.map(|(_, value)| schema_parts(value)).sum::<usize>()
-        }
-        Value::Array(items) => items.iter().map(|item| schema_parts(item).max(1)).sum(),
-        scalar => scalar.is_boolean().into(),
     }
 }
 
@@ -111,5 +94,7 @@ impl Constraint for Grammar {
 }
 
 fn cause(error: impl std::fmt::Display) -> String {
-    error.to_string().trim_end_matches("<non-verbose/>").trim_end().to_owned()
+    let message = error.to_string();
+    let message = message.split("<backtrace>").next().unwrap_or_default();
+    message.trim_end_matches("<non-verbose/>").trim_end().to_owned()
 }

@@ -4,6 +4,7 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Value, json};
 
 use super::Unenforceable;
+use super::size::{MAX_BYTES, TOO_LARGE};
 use crate::Tokenizer;
 use crate::parser::json::quote;
 use crate::schema::Schema;
@@ -13,6 +14,8 @@ pub(crate) struct Lark<'a> {
     source: String,
     names: usize,
     embedded: Vec<GrammarWithLexer>,
+    /// The bytes of the schemas that were copied on the way.
+    copied: usize,
 }
 
 impl<'a> Lark<'a> {
@@ -20,7 +23,7 @@ impl<'a> Lark<'a> {
     pub const ANY: &'static str = "/(?s:.*)/";
 
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, source: String::new(), names: 0, embedded: Vec::new() }
+        Self { tokenizer, source: String::new(), names: 0, embedded: Vec::new(), copied: 0 }
     }
 
     pub fn finish(mut self, start: &str) -> TopLevelGrammar {
@@ -28,6 +31,16 @@ impl<'a> Lark<'a> {
         let mut grammar = TopLevelGrammar::from_lark(self.source);
         grammar.grammars.extend(self.embedded);
         grammar
+    }
+
+    /// Counts `bytes` of a schema, and fails once too much has been written. References can make a
+    /// small schema into a huge grammar, so whatever follows them asks as it goes.
+    pub fn count(&mut self, bytes: usize) -> Result<(), Unenforceable> {
+        self.copied += bytes;
+        if self.source.len() + self.copied > MAX_BYTES {
+            return Err(Unenforceable::whole(TOO_LARGE));
+        }
+        Ok(())
     }
 
     /// A fresh name for a rule.
@@ -109,6 +122,7 @@ impl<'a> Lark<'a> {
     /// JSON that fits `schema`.
     pub fn json(&mut self, schema: &Schema<'_>) -> String {
         let mut json = schema.to_json();
+        self.copied += json.to_string().len();
         // Unbounded white space is where a model that is forced off its path gets stuck.
         json["x-guidance"] =
             json!({ "lenient": !schema.strict, "whitespace_pattern": "[ \\n\\t]{1,40}" });
@@ -117,6 +131,7 @@ impl<'a> Lark<'a> {
 
     /// A whole grammar, with rules and tokens of its own.
     pub fn embed(&mut self, grammar: GrammarWithLexer) -> String {
+        self.copied += grammar.lark_grammar.as_ref().map_or(0, String::len);
         let name = format!("g{}", self.embedded.len());
         let reference = format!("@{name}");
         self.embedded.push(GrammarWithLexer { name: Some(name), ..grammar });

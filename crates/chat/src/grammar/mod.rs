@@ -2,6 +2,10 @@
 
 mod compiler;
 mod lark;
+mod recursion;
+mod size;
+
+use std::cell::Cell;
 
 use llguidance::api::GrammarWithLexer;
 use serde_json::{Value, json};
@@ -13,8 +17,14 @@ use crate::syntax::Layout;
 use crate::{RequestError, ResponseFormat, Tokenizer, Tool};
 pub(crate) use compiler::Compiler;
 pub(crate) use lark::Lark;
+use size::{MAX_PARTS, TOO_LARGE};
 
 const RESPONSE: &str = "the response format";
+const TOOLS: &str = "the tools";
+/// The parts that one request may have compiled: its grammar, each tool, and the grammar mended.
+const MAX_WORK: usize = 3 * MAX_PARTS;
+/// What even the smallest grammar costs.
+const PARTS_PER_MASK: usize = 64;
 
 /// A keyword of a schema that no grammar can be written for.
 pub(crate) struct Unenforceable {
@@ -24,6 +34,10 @@ pub(crate) struct Unenforceable {
 }
 
 impl Unenforceable {
+    fn whole(cause: impl Into<String>) -> Self {
+        Self { path: String::new(), cause: cause.into() }
+    }
+
     fn within(self, whole: &str) -> RequestError {
         let Self { path, cause } = self;
         let field = if path.is_empty() { whole.to_owned() } else { format!("#{path} in {whole}") };
@@ -37,6 +51,8 @@ pub(crate) struct Rules<'a> {
     pub compiler: &'a Compiler,
     pub shape: &'a Shape,
     pub format: &'a ResponseFormat,
+    /// The parts compiled so far.
+    pub work: Cell<usize>,
 }
 
 impl Rules<'_> {
@@ -48,20 +64,31 @@ impl Rules<'_> {
             .iter()
             .map(|tool| if enforced(tool) { closed(tool) } else { any_object() })
             .collect();
-        if let Ok(constraint) = self.compile(|lark| self.reply(lark, &schemas))? {
-            return Ok(constraint);
-        }
-        // Find the part at fault.
-        if let Err(cause) = self.compile(|lark| self.response(lark))? {
+        let whole = self.compile(|lark| self.reply(lark, &schemas))?;
+        // Compiling tries the first mask, which does not reach a format that something precedes.
+        let is_deferred = *self.format != ResponseFormat::Text
+            && !self.shape.must_call
+            && (matches!(self.shape.reasoning, Reasoning::Begun(_) | Reasoning::Possible(_))
+                || matches!(self.shape.syntax.layout, Layout::Channels { .. }));
+        if (whole.is_err() || is_deferred)
+            && let Err(cause) = self.compile(|lark| self.response(lark))?
+        {
             let fault = match self.format {
                 ResponseFormat::JsonSchema { schema, strict } => {
                     self.blame(Schema::new(schema, *strict), cause)
                 }
-                _ => Unenforceable { path: String::new(), cause },
+                _ => Unenforceable::whole(cause),
             };
             return Err(fault.within(RESPONSE));
         }
+        if let Ok(constraint) = whole {
+            return Ok(constraint);
+        }
+        // Find the tool at fault.
         for (tool, schema) in tools.iter().zip(&mut schemas) {
+            if self.is_spent() {
+                return Err(Unenforceable::whole(TOO_LARGE).within(TOOLS));
+            }
             match self.compile(|lark| self.call(lark, tool, schema))? {
                 Err(cause) if tool.strict => {
                     return Err(self
@@ -73,7 +100,11 @@ impl Rules<'_> {
             }
         }
         let constraint = self.compile(|lark| self.reply(lark, &schemas))?;
-        constraint.map_err(|cause| RequestError::Grammar { field: "the tools".to_owned(), cause })
+        constraint.map_err(|cause| Unenforceable::whole(cause).within(TOOLS))
+    }
+
+    fn is_spent(&self) -> bool {
+        self.work.get() > MAX_WORK
     }
 
     /// The outer error is from writing the grammar, and the inner one from compiling it.
@@ -83,7 +114,16 @@ impl Rules<'_> {
     ) -> Result<Result<Box<dyn Constraint>, String>, RequestError> {
         let mut lark = Lark::new(self.tokenizer);
         let start = write(&mut lark)?;
-        Ok(self.compiler.compile(lark.finish(&start)))
+        if let Err(fault) = lark.count(0) {
+            return Ok(Err(fault.cause));
+        }
+        let grammar = lark.finish(&start);
+        let parts: usize = grammar.grammars.iter().map(size::parts).sum();
+        if parts > MAX_PARTS {
+            return Ok(Err(TOO_LARGE.to_owned()));
+        }
+        self.work.set(self.work.get() + parts + PARTS_PER_MASK);
+        Ok(self.compiler.compile(grammar, parts))
     }
 
     fn reply(&self, lark: &mut Lark<'_>, schemas: &[Value]) -> Result<String, RequestError> {
@@ -153,19 +193,33 @@ impl Rules<'_> {
         tool: &Tool,
         schema: &Value,
     ) -> Result<String, RequestError> {
-        (self.shape.syntax.grammar)(lark, &tool.name, &Schema::new(schema, tool.strict))
-            .map_err(|fault| fault.within(&parameters_of(tool)))
+        let call = match size::schema_parts(schema) {
+            ..=MAX_PARTS => {
+                (self.shape.syntax.grammar)(lark, &tool.name, &Schema::new(schema, tool.strict))
+            }
+            _ => Err(Unenforceable::whole(TOO_LARGE)),
+        };
+        call.map_err(|fault| fault.within(&parameters_of(tool)))
     }
 
     /// llguidance does not say where a schema is at fault. It is the innermost part that fails by
     /// itself, and there the keyword without which it would not fail so.
     fn blame(&self, mut schema: Schema<'_>, mut cause: String) -> Unenforceable {
+        if cause == TOO_LARGE {
+            return Unenforceable::whole(cause);
+        }
         let failure = |schema: &Schema<'_>| self.compile(|lark| Ok(lark.json(schema))).ok()?.err();
         let failing = |child| failure(&child).map(|cause| (child, cause));
-        while let Some(inner) = schema.children().into_iter().find_map(failing) {
+        while let Some(inner) =
+            schema.children().into_iter().take_while(|_| !self.is_spent()).find_map(failing)
+        {
             (schema, cause) = inner;
         }
-        let mut suspects = schema.keywords().filter(|keyword| *keyword != "type").take(64);
+        let mut suspects = schema
+            .keywords()
+            .filter(|keyword| *keyword != "type")
+            .take(64)
+            .take_while(|_| !self.is_spent());
         let path = match suspects
             .find(|keyword| failure(&schema.without(keyword)).as_ref() != Some(&cause))
         {

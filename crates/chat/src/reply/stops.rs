@@ -1,7 +1,5 @@
 //! Finds stop strings in text that arrives in pieces.
 
-use crate::{Request, RequestError};
-
 /// Holds back text for as long as it could be the start of a stop string.
 pub(crate) struct Stops {
     searches: Vec<Search>,
@@ -9,15 +7,9 @@ pub(crate) struct Stops {
 }
 
 impl Stops {
-    pub fn new(stops: &[String]) -> Result<Self, RequestError> {
-        if stops.len() > Request::MAX_STOPS {
-            return Err(RequestError::TooManyStops(stops.len()));
-        }
-        let searches = stops.iter().map(|stop| match stop.len() {
-            1..=Request::MAX_STOP_BYTES => Ok(Search::new(stop)),
-            bytes => Err(RequestError::StopLength(bytes)),
-        });
-        Ok(Self { searches: searches.collect::<Result<_, _>>()?, held: String::new() })
+    /// None of `stops` may be empty.
+    pub fn new(stops: &[String]) -> Self {
+        Self { searches: stops.iter().map(|stop| Search::new(stop)).collect(), held: String::new() }
     }
 
     /// The text that is now free to show, and the stop string that follows it, if one does.

@@ -98,6 +98,7 @@ struct Values<'l, 't> {
 impl Values<'_, '_> {
     fn value(&mut self, schema: &Schema<'_>) -> Result<String, Unenforceable> {
         let identity = schema.to_json().to_string();
+        self.lark.count(identity.len())?;
         if let Some(rule) = self.rules.get(&identity) {
             return Ok(rule.clone());
         }

@@ -232,7 +232,7 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
     };
     assert!(allows(&model, &rules(5000), "a"));
     let error = model.chat.grammar(&rules(30_000)).unwrap_err().to_string();
-    assert!(error.contains("the limit is 65536"), "{error}");
+    assert!(error.contains("the limit of 65,536 parts"), "{error}");
 
     let link = |i: usize| json!({ "$ref": format!("#/$defs/d{i}") });
     let mut definitions: Value = (0..5000).map(|i| (format!("d{i}"), link(i + 1))).collect();
@@ -240,7 +240,77 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
     let schema = json!({ "$ref": "#/$defs/d0", "$defs": definitions });
     assert!(allows(&model, &formatted(strictly(schema)), "null"));
 
-    let names: Vec<_> = (0..10_000).map(|i| format!("p{i}")).collect();
+    let names: Vec<_> = (0..3000).map(|i| format!("p{i}")).collect();
     let schema = json!({ "type": "object", "required": names });
     assert!(!allows(&model, &formatted(strictly(schema)), "{}"));
+}
+
+fn object_of(count: usize, value: &Value) -> Value {
+    let properties: Value = (0..count).map(|i| (format!("p{i}"), value.clone())).collect();
+    json!({ "type": "object", "properties": properties })
+}
+
+#[track_caller]
+fn assert_refused(model: &Scripted, request: &Request, cause: &str) {
+    let error = model.chat.grammar(request).unwrap_err();
+    assert_eq!(error.refusal(), Refusal::BadRequest);
+    assert!(error.to_string().contains(cause), "{error}");
+}
+
+#[test]
+fn what_would_be_slow_to_compile_is_refused() {
+    let text = json!({ "type": "string" });
+    let mut counted = object_of(300, &text);
+    counted["minProperties"] = 1.into();
+    let patterns = json!({ "patternProperties": object_of(300, &text)["properties"] });
+    let nested = object_of(200, &object_of(100, &text));
+    for schema in [object_of(30_000, &text), nested, counted, patterns] {
+        let model = HERMES.model();
+        assert_refused(&model, &formatted(strictly(schema)), "the limit of 65,536 parts");
+    }
+    let literals: String = (0..70_000).map(|i| format!(" \"{i}\"")).collect();
+    let request = formatted(ResponseFormat::Lark(format!("start:{literals}")));
+    assert_refused(&HERMES.model(), &request, "the limit of 65,536 parts");
+}
+
+#[test]
+fn hundreds_of_tools_are_within_the_limit() {
+    let many = (0..215).map(|i| {
+        let kind = |j: usize| json!({ "type": (["string", "integer", "boolean"][j % 3]) });
+        let properties: Value = (0..12).map(|j| (format!("p{i}_{j}"), kind(j))).collect();
+        Tool { strict: true, ..tool(&format!("t{i}"), json!({ "properties": properties })) }
+    });
+    let request = requiring(many.chain(tools()).collect());
+    for (family, reply) in EDITS {
+        assert!(allows(&family.model(), &request, reply), "{reply}");
+    }
+}
+
+#[test]
+fn a_schema_that_must_contain_itself_is_refused() {
+    let list =
+        |next| json!({ "type": "object", "properties": { "next": next }, "required": ["next"] });
+    let itself = json!({ "$ref": "#" });
+    let ending = list(json!({ "anyOf": [itself, { "type": "null" }] }));
+    assert!(allows(&TOOLLESS.model(), &formatted(strictly(ending)), r#"{"next": {"next": null}}"#));
+    let items = json!({ "type": "array", "items": itself, "minItems": 1 });
+    for schema in [json!({ "anyOf": [itself] }), items, list(itself)] {
+        for family in [TOOLLESS, XML, HARMONY] {
+            assert_refused(&family.model(), &formatted(strictly(schema.clone())), "contain itself");
+        }
+    }
+}
+
+#[test]
+fn only_allowed_tools_can_be_called() {
+    for (family, reply) in EDITS {
+        let model = family.model();
+        for required in [false, true] {
+            let allowing =
+                |name: &str| choosing(ToolChoice::Allowed { names: vec![name.into()], required });
+            assert!(allows(&model, &allowing("edit"), reply), "{reply}");
+            assert!(!allows(&model, &allowing("now"), reply), "{reply}");
+            assert_refused(&model, &allowing("absent"), "not among the tools");
+        }
+    }
 }

@@ -1,6 +1,7 @@
 //! A config that cannot be honoured is refused, by the name of what is wrong.
 
 use serde_json::{Value, json};
+use volano_checkpoint::Checkpoint;
 
 use crate::fixture::Variant;
 
@@ -20,6 +21,21 @@ fn unknown_families_and_rotary_types() {
     refuses("llama", long, r#"`rope_parameters.rope_type` is "longrope""#);
     let linear = json!({ "rope_scaling": { "rope_type": "linear" } });
     refuses("llama", linear, "`rope_scaling.factor` is missing");
+}
+
+#[test]
+fn a_config_alone_shows_other_maths() {
+    let spiral = json!({ "rope_type": "spiral" });
+    for (family, changes, cause) in [
+        ("llama", json!({ "rope_parameters": spiral }), "spiral"),
+        ("gemma4", json!({ "rope_parameters": { "full_attention": spiral } }), "spiral"),
+        ("qwen3", json!({ "hidden_act": "gelu" }), "hidden_act"),
+    ] {
+        let variant = Variant::changed(family, changes);
+        let checkpoint = Checkpoint::open_path(variant.0.path()).unwrap();
+        let message = volano_models::check_config(checkpoint.config()).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use serde_json::Value;
 use volano_chat::{Conversation, Request, ResponseFormat, SamplingOptions, Tool, ToolChoice};
 use volano_program::TokenId;
 
+use super::responses::referred_to;
 use crate::{failure::Failure, field::Field};
 
 /// Other servers' fields that would change the reply, and so cannot be passed over.
@@ -141,11 +142,33 @@ fn tool_choice(choice: &Field<'_>) -> Result<ToolChoice, Failure> {
         Some("auto") => ToolChoice::Auto,
         Some("none") => ToolChoice::None,
         Some("required" | "any") => ToolChoice::Required,
-        Some("function" | "custom" | "tool") => {
-            ToolChoice::Named(choice.get("function").get("name").or(choice.get("name")).required()?)
+        Some("function" | "custom" | "tool") => ToolChoice::Named(referred_to(choice)?),
+        Some("allowed_tools") => allowed_tools(&choice.get("allowed_tools").or(choice.clone()))?,
+        _ => {
+            return Err(
+                choice.invalid("must be auto, none, required, allowed_tools or the name of a tool")
+            );
         }
-        _ => return Err(choice.invalid("must be auto, none, required, or the name of a tool")),
     })
+}
+
+fn allowed_tools(choice: &Field<'_>) -> Result<ToolChoice, Failure> {
+    let mode = choice.get("mode");
+    let required = match mode.optional()? {
+        None | Some("auto") => false,
+        Some("required") => true,
+        Some(_) => return Err(mode.invalid("must be auto or required")),
+    };
+    let mut names = Vec::new();
+    for tool in choice.get("tools").items()? {
+        match tool.get("type").optional()? {
+            None | Some("function" | "custom") => names.push(referred_to(&tool)?),
+            Some("namespace") => return Err(tool.invalid("must name one tool of the namespace")),
+            // The model is never shown a tool that the vendor hosts.
+            Some(_) => {}
+        }
+    }
+    Ok(ToolChoice::Allowed { names, required })
 }
 
 /// A function whose schema is under the key `schema`.

@@ -167,6 +167,33 @@ fn a_named_tool_is_called_whatever_the_model_would_say() {
 }
 
 #[test]
+fn a_required_call_is_to_an_allowed_tool() {
+    let schema = json!({"type": "object", "properties": {}});
+    let function =
+        |name| json!({"type": "function", "function": {"name": name, "parameters": schema}});
+    let allowed = json!({"mode": "required", "tools": [function("write")]});
+    let body = ask(json!({
+        "tools": [function("read"), function("write")], "reasoning_effort": "none",
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed},
+        "parallel_tool_calls": false,
+    }));
+    let reply = Running::saying("No.").whole(CHAT, &body);
+    assert_eq!(reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"], "write");
+}
+
+#[test]
+fn a_grammar_that_fails_is_the_clients_mistake() {
+    let server = Running::saying("<think>\nHm.\n</think>\n\nab");
+    let endless = ask(json!({"guided_json": {"$ref": "#"}}));
+    let error = server.stream(CHAT, &endless).expect(400);
+    assert!(error["error"]["message"].as_str().unwrap().contains("contain itself"), "{error}");
+
+    let dead_end = ask(json!({"guided_grammar": "start: \"a\" rest\nrest: rest \"b\""}));
+    let error = server.post(CHAT, &dead_end).expect(400);
+    assert!(error["error"]["message"].as_str().unwrap().contains("grammar failed"), "{error}");
+}
+
+#[test]
 fn a_long_prompt_is_refused_and_a_long_reply_is_clamped() {
     let server = Running::saying("Hi");
     let error = server.stream(CHAT, &asking(CHAT, &"x".repeat(5000), json!({}))).expect(400);

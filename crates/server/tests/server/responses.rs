@@ -141,3 +141,15 @@ fn stored_state_is_refused() {
         assert_eq!(server.post(RESPONSES, &ask(more)).expect(400)["error"]["param"], path);
     }
 }
+
+#[test]
+fn allowed_tools_may_be_in_a_namespace() {
+    let read = json!({"type": "function", "namespace": "mcp__files__", "name": "read"});
+    let tools = json!([read, {"type": "web_search"}]);
+    let choice = json!({"type": "allowed_tools", "mode": "required", "tools": tools});
+    let server = Running::saying("No.");
+    let more =
+        json!({"tool_choice": choice, "reasoning": {"effort": "none"}, "max_output_tokens": 80});
+    let reply = server.whole(RESPONSES, &ask(more));
+    assert_eq!(reply["output"][0]["namespace"], "mcp__files__", "{reply}");
+}

@@ -11,6 +11,7 @@ use super::{blocks::Blocks, fresh_id, unix_time};
 use crate::exchange::{Dialect, Order};
 use crate::{failure::Failure, field::Field, sse::Sse};
 use items::Items;
+pub use tools::referred_to;
 
 /// The fields that a response repeats from its request.
 const ECHOED: [&str; 10] = [

@@ -1,6 +1,6 @@
 //! A Responses request in the model's terms.
 
-use volano_chat::{Conversation, Message, Role, ToolCall, ToolChoice};
+use volano_chat::{Conversation, Message, Role, ToolCall};
 
 use super::tools::{Catalogue, arguments_for, referred_to};
 use crate::dialects::{content, media, options};
@@ -44,11 +44,7 @@ pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
     }
 
     let tools = catalogue.functions();
-    let mut conversation =
-        Conversation { messages, tools, ..options::conversation(body, &effort)? };
-    if let ToolChoice::Named(name) = &mut conversation.tool_choice {
-        *name = referred_to(&body.get("tool_choice"))?;
-    }
+    let conversation = Conversation { messages, tools, ..options::conversation(body, &effort)? };
     Ok((Order::single(conversation, options::request(body, &format)?), catalogue))
 }
 

@@ -118,7 +118,8 @@ impl Catalogue {
 
 /// The model's name for the tool that a call or a choice refers to.
 pub fn referred_to(reference: &Field<'_>) -> Result<String, Failure> {
-    Ok(flat_name(reference.get("namespace").optional()?, reference.get("name").required()?))
+    let name = reference.get("function").get("name").or(reference.get("name"));
+    Ok(flat_name(reference.get("namespace").optional()?, name.required()?))
 }
 
 fn flat_name(namespace: Option<&str>, name: &str) -> String {
