@@ -9,6 +9,7 @@ use volano_engine::{Constraint, ConstraintError};
 use volano_program::TokenId;
 
 use super::recursion::is_endless;
+use super::size::TOO_LARGE;
 use crate::Tokenizer;
 
 const STACK_BYTES: usize = 2 << 20;
@@ -95,6 +96,10 @@ impl Constraint for Grammar {
 
 fn cause(error: impl std::fmt::Display) -> String {
     let message = error.to_string();
+    // llguidance numbers symbols in 16 bits, and reports more as a failed assertion.
+    if message.contains("grammar.symbols.len()") {
+        return TOO_LARGE.to_owned();
+    }
     let message = message.split("<backtrace>").next().unwrap_or_default();
     message.trim_end_matches("<non-verbose/>").trim_end().to_owned()
 }

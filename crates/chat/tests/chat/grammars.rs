@@ -260,8 +260,9 @@ fn assert_refused(model: &Scripted, request: &Request, cause: &str) {
 #[test]
 fn what_would_be_slow_to_compile_is_refused() {
     let text = json!({ "type": "string" });
-    let mut counted = object_of(300, &text);
+    let mut counted = object_of(170, &text);
     counted["minProperties"] = 1.into();
+    counted["additionalProperties"] = false.into();
     let patterns = json!({ "patternProperties": object_of(300, &text)["properties"] });
     let nested = object_of(200, &object_of(100, &text));
     for schema in [object_of(30_000, &text), nested, counted, patterns] {
