@@ -2,7 +2,7 @@
 //!
 //! `cargo run --release --example draft_cost -- cpu|cuda MODEL [FORMAT]`
 //!
-//! With a format, such as `q4_k_m`, MODEL is a config and the weights are random. So are the drafts,
+//! With a format, such as `q4_k`, MODEL is a config and the weights are random. So are the drafts,
 //! which therefore choose experts of their own and are all but never accepted.
 
 use std::{env, error::Error, iter::repeat_with, time::Instant};

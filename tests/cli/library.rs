@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use volano::{
     Builder, DeviceChoice, Error, FinishReason, LoadProgress, Message, Model, PlanError, Progress,
-    Request,
+    Request, ResponseFormat, Speculation,
 };
 
 use crate::scratch::Scratch;
@@ -25,6 +25,24 @@ fn requests_in_flight_together_get_the_answers_that_they_get_alone() {
         assert_eq!(finish.prompt_tokens + text.chars().count(), 64);
         assert_eq!(text, model.submit(request).unwrap().wait().unwrap().0);
     }
+}
+
+#[test]
+fn drafts_change_nothing_under_a_grammar_and_a_stop_string() {
+    let mut request = Request::chat([Message::user("Hi")]);
+    request.format = ResponseFormat::Regex("(abcde[fg]){20}x{9}yz{9}".to_owned());
+    request.stop = vec!["yzz".to_owned()];
+    (request.sampling.seed, request.top_logprobs) = (Some(1), 2);
+    let files = Scratch::new();
+    let [(plain, _), (drafted, finish)] = [Speculation::Off, Speculation::Ngram].map(|source| {
+        let model = builder(&files).speculate(source).load().unwrap();
+        let mut events: Vec<_> = model.submit(&request).unwrap().map(Result::unwrap).collect();
+        let Some(volano::Event::Finished(finish)) = events.pop() else { panic!("{events:?}") };
+        (events, finish)
+    });
+    assert_eq!(drafted, plain);
+    assert!(matches!(finish.reason, FinishReason::Stop(_)), "{finish:?}");
+    assert!((30..finish.drafts.checked).contains(&finish.drafts.accepted), "{finish:?}");
 }
 
 #[test]

@@ -1,27 +1,25 @@
 //! The queue of steps. The host writes a step into pinned memory, launches, and later reads the
 //! log that the sampler wrote beside it.
 
-use std::collections::{HashMap, VecDeque, hash_map::Entry};
+use std::collections::VecDeque;
 
 use volano_program::{
     Backend, BackendError, Capacity, Holder, Mask, Outcome, Program, Sequence, SlotId, Step,
     StepError, Timing, Token, TokenId,
 };
 
-use crate::drafting::Drafting;
-use crate::driver::{Event, Graph, Pinned, Stream};
+use crate::driver::{Event, Pinned, Stream};
+use crate::graphs::{Graphs, Work};
 use crate::launch::Launch;
 use crate::loaded::{Loaded, Progress};
 use crate::records::{RowLog, Slot, TokenLog};
+use crate::resources::Address;
 use crate::staging::{self, Staged};
 use crate::{Cuda, CudaError};
 use crate::{
     pass::Pass,
-    plan::{Chain, Plan, Tables},
+    plan::{Plan, Tables},
 };
-
-/// A graph takes a few megabytes and a few milliseconds to make. Past this many, all are dropped.
-const MOST_GRAPHS: usize = 128;
 
 /// The pinned memory of one step, which is reused once its outcomes have been read.
 struct Mailbox {
@@ -35,18 +33,11 @@ struct Mailbox {
     drafted: Event,
 }
 
-/// Launches that come again and again, by all that they depend on.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Work {
-    Decode { pass: Pass, outputs: usize },
-    Round { pass: Pass, is_first: bool },
-}
-
 pub(crate) struct CudaBackend {
     program: Program,
     capacity: Capacity,
     plan: Plan,
-    graphs: HashMap<Work, Graph>,
+    graphs: Graphs,
     free: Vec<Mailbox>,
     unsampled: Option<(Mailbox, Staged)>,
     queued: VecDeque<(Mailbox, Staged)>,
@@ -82,7 +73,7 @@ impl CudaBackend {
             program: program.clone(),
             capacity: *capacity,
             plan,
-            graphs: HashMap::new(),
+            graphs: Graphs::default(),
             unsampled: None,
             queued: VecDeque::new(),
             last: None,
@@ -103,64 +94,41 @@ impl CudaBackend {
             self.queue_drafts(staged, mailbox.drafts.address())?;
             self.stream.record(&mailbox.drafted)?;
         }
-        let launches = |plan: &Plan| {
-            plan.launches(&[staged.prompt, staged.generated], staged.outputs, |_| true)
-        };
+        let launches =
+            || self.plan.launches(&[staged.prompt, staged.generated], staged.outputs, |_| true);
         if staged.prompt.tokens > 0 {
-            return self.loaded.queue(&self.stream, &launches(&self.plan));
+            return self.loaded.queue(&self.stream, &launches());
         }
-        let outputs = Pass::padded(staged.outputs);
-        self.replay(Work::Decode { pass: staged.generated, outputs }, launches)
+        let work = Work::Decode { pass: staged.generated, outputs: Pass::padded(staged.outputs) };
+        self.graphs.queue(&mut self.stream, &self.loaded, work, launches)
     }
 
     /// `log` is where the host reads them.
     fn queue_drafts(&mut self, staged: &Staged, log: u64) -> Result<(), CudaError> {
-        if let Some(lookup) = self.plan.sampler.lookup {
-            let launch = lookup.launch(self.plan.model.tables, staged, log);
-            return self.loaded.queue(&self.stream, &[launch]);
-        }
-        fn drafting(plan: &Plan) -> &Drafting {
-            plan.drafting.as_ref().expect("a step with drafts was checked to have a drafter")
-        }
-        // The rounds take in drafts that may be rejected, so their recurrent state is not kept.
-        let Drafting { spares, chain: Chain { tables, .. }, .. } = *drafting(&self.plan);
-        let states = staged.drafted.iter().filter(|_| tables.state_bytes > 0).map(|(slot, _)| {
-            [tables.states, spares]
-                .map(|all| self.loaded.resolve(all.plus(slot * tables.state_bytes)))
-        });
-        let states: Vec<_> = states.collect();
-        states
-            .iter()
-            .try_for_each(|&[own, spare]| self.stream.copy(own, spare, tables.state_bytes))?;
-        let rounds = staged.drafted.iter().map(|&(_, count)| count).max().unwrap_or(0);
-        for round in 0..=rounds {
-            let (pass, is_first) = (drafting(&self.plan).pass(staged), round == 0);
-            self.loaded
-                .queue(&self.stream, &[drafting(&self.plan).before_round(staged, round, log)])?;
-            if round < rounds {
-                self.replay(Work::Round { pass, is_first }, |plan| {
-                    drafting(plan).round(&pass, is_first)
-                })?;
-            }
-        }
-        states.iter().try_for_each(|&[own, spare]| self.stream.copy(spare, own, tables.state_bytes))
-    }
-
-    fn replay(
-        &mut self,
-        work: Work,
-        launches: impl Fn(&Plan) -> Vec<Launch>,
-    ) -> Result<(), CudaError> {
-        if self.graphs.len() > MOST_GRAPHS {
-            self.graphs.clear();
-        }
-        let graph = match self.graphs.entry(work) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(
-                self.stream.capture(|stream| self.loaded.queue(stream, &launches(&self.plan)))?,
-            ),
+        let Self { plan, graphs, loaded, stream, .. } = self;
+        let Some(drafting) = &plan.drafting else {
+            let lookup = plan.sampler.lookup.map(|it| it.launch(plan.model.tables, staged, log));
+            return loaded.queue(stream, lookup.as_slice());
         };
-        self.stream.replay(graph)
+        // The rounds take in drafts that may be rejected, so their recurrent state is not kept.
+        let Tables { states, state_bytes, .. } = drafting.chain.tables;
+        let copy_states = |stream: &Stream, from: Address, to: Address| {
+            staged.drafted.iter().filter(|_| state_bytes > 0).try_for_each(|(slot, _)| {
+                let [from, to] = [from, to].map(|all| loaded.resolve(all.plus(slot * state_bytes)));
+                stream.copy(from, to, state_bytes)
+            })
+        };
+        copy_states(stream, states, drafting.spares)?;
+        let pass = drafting.pass(staged);
+        let rounds = staged.drafted.iter().map(|&(_, count)| count).max().unwrap_or(0);
+        for round in 0..rounds {
+            loaded.queue(stream, &[drafting.before_round(staged, round, log)])?;
+            let is_first = round == 0;
+            let work = Work::Round { pass, is_first };
+            graphs.queue(stream, loaded, work, || drafting.round(&pass, is_first))?;
+        }
+        loaded.queue(stream, &[drafting.before_round(staged, rounds, log)])?;
+        copy_states(stream, drafting.spares, states)
     }
 
     fn sampler_launches(&self, staged: &Staged, mailbox: &Mailbox, is_masked: bool) -> Vec<Launch> {

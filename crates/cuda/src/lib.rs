@@ -11,6 +11,7 @@ mod drafting;
 #[expect(unsafe_code, reason = "it owns the driver's objects")]
 mod driver;
 mod error;
+mod graphs;
 mod launch;
 mod loaded;
 mod lookup;

@@ -119,7 +119,7 @@ pub trait Backend: Send {
     /// Roughly what another generated token adds to a step of one, as a share of that step, if it
     /// needs no other weights. The default suits a few cores of a CPU.
     fn token_cost(&self) -> f32 {
-        0.2
+        0.1
     }
 
     /// Runs the last step's work again, to time each kind of op in it. This spoils the state of

@@ -3,7 +3,7 @@
 use volano_program::{Drafter, History, Sequence, TokenId};
 
 /// The weight of each guess in the running average.
-const RECENCY: f32 = 1.0 / 8.0;
+const RECENCY: f32 = 1.0 / 12.0;
 
 /// What a program's drafts are first taken to be worth.
 const FIRST_CHANCE: f32 = 0.7;
@@ -55,8 +55,7 @@ impl Acceptance {
     /// Learns from a row. The drafts after its first wrong one say nothing.
     pub fn checked(&mut self, drafts: usize, accepted: usize) {
         if self.history.is_none() {
-            (0..drafts.min(accepted + 1))
-                .for_each(|draft| self.lean(draft < accepted, RECENCY / 2.0));
+            (0..drafts.min(accepted + 1)).for_each(|draft| self.lean(draft < accepted, RECENCY));
         }
     }
 
