@@ -34,6 +34,7 @@ fn drafts_change_nothing_under_a_grammar_and_a_stop_string() {
     request.stop = vec!["yzz".to_owned()];
     (request.sampling.seed, request.top_logprobs) = (Some(1), 2);
     let files = Scratch::new();
+    files.configure("eos_token_id", 95.into());
     let [(plain, _), (drafted, finish)] = [Speculation::Off, Speculation::Ngram].map(|source| {
         let model = builder(&files).speculate(source).load().unwrap();
         let mut events: Vec<_> = model.submit(&request).unwrap().map(Result::unwrap).collect();

@@ -246,7 +246,7 @@ impl Backend for CudaBackend {
         Ok(padded.chunks(logits.stride()).flat_map(|row| &row[..logits.width]).copied().collect())
     }
 
-    /// Measured on an H100, where a step of 8 tokens costs about 1.25 steps of one.
+    /// On an H100, a step of 8 tokens costs a dense model about 1.3 steps of one.
     fn token_cost(&self) -> f32 {
         0.04
     }
