@@ -1,4 +1,5 @@
 // Puts each token's keys and values in the cache and its queries in `queries`, one block a token.
+// That is null for generated tokens, whose attention reads its queries itself.
 #include "heads.cuh"
 
 extern "C" __global__ void attention_append(const __grid_constant__ Layer layer, u16* queries) {
@@ -9,6 +10,7 @@ extern "C" __global__ void attention_append(const __grid_constant__ Layer layer,
   if (place.idle()) return;
   UNROLL for (u32 index = QUERY; index <= (HAS_CACHE ? VALUE : QUERY); index++) {
     const HeadKind kind = HeadKind(index);
+    if (kind == QUERY && !queries) continue;
     const auto transform = HeadTransform::at(layer, kind, place.position);
     for (u32 head = warp_index(); head < (kind == QUERY ? HEADS : KV_HEADS); head += warps) {
       u8* group = kind == QUERY ? nullptr : layer.group(place, head, place.position);

@@ -216,8 +216,8 @@ impl Lowered for Layer {
         };
         let appends_itself = pass.kind == Kind::Generated && pass.is_disjoint && self.has_cache;
         if pass.kind == Kind::Prompt || self.has_cache && !appends_itself {
-            launches
-                .push(start(self.append, [pass.tokens, 1, 1], 8).with(arguments![self.queries]));
+            let queries = (pass.kind == Kind::Prompt).then_some(self.queries);
+            launches.push(start(self.append, [pass.tokens, 1, 1], 8).with(arguments![queries]));
         }
         if pass.kind == Kind::Prompt {
             let Prompt { kernel, warps, stages, shared_bytes, parts, sharing } = self.prompt;
