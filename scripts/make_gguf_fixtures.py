@@ -5,7 +5,7 @@ Needs torch, transformers and gguf.
 """
 
 import shutil
-from typing import Any
+from typing import Any, TypeAlias
 
 import gguf
 import numpy as np
@@ -15,7 +15,7 @@ from make_fixtures import FIXTURES, random_tokens, write_expected
 from numpy.typing import NDArray
 from seeded_families import named, seeded_model
 
-Bytes = NDArray[np.uint8]
+Bytes: TypeAlias = NDArray[np.uint8]
 
 # Where each type keeps its f16 scales in a block, and the scale that gives weights a deviation near 1.
 SCALES = {
