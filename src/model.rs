@@ -117,12 +117,15 @@ impl Opened {
     pub fn load(&self) -> Result<Model, Error> {
         let plan = self.plan()?;
         let text = self.checkpoint.text()?;
+        // Tokens that differ are found before anyone has waited for the weights.
+        let mut checked = None;
         if let Some(draft) = &self.draft {
-            let (own, draft) = (Codec::new(&text)?, Codec::new(&draft.text()?)?);
+            let (own, draft) = (checked.insert(Codec::new(&text)?), Codec::new(&draft.text()?)?);
             check_tokens([own.tokenizer(), draft.tokenizer()], self.program.vocabulary())?;
         }
         thread::scope(|scope| {
-            let codec = thread::Builder::new().spawn_scoped(scope, move || Codec::new(&text));
+            let build = move || checked.map_or_else(|| Codec::new(&text), Ok);
+            let codec = thread::Builder::new().spawn_scoped(scope, build);
             let codec = codec.map_err(Error::Thread)?;
             let engine =
                 Engine::spawn(self.schedule(&self.program, &plan)?).map_err(Error::Thread)?;

@@ -182,17 +182,29 @@ impl Transposition {
 
 impl WeightSource for Transposition {
     fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
-        let gather = if self.element == 2 { append_columns::<2> } else { append_columns::<4> };
         for (index, columns) in by_block(rows, self.stored.columns) {
             let bytes = self.block(index, columns.len())?;
-            gather(&bytes, self.stored.columns, columns, &mut out.codes);
+            append_columns(&bytes, self.element, self.stored.columns, columns, &mut out.codes);
         }
         Ok(())
     }
 }
 
-/// Appends `columns` of a block that is `width` elements wide, each as a row.
-fn append_columns<const BYTES: usize>(
+/// Appends `columns` of a block, each as a row. It is `width` elements wide, and an `element` has
+/// two or four bytes.
+pub(crate) fn append_columns(
+    block: &[u8],
+    element: usize,
+    width: usize,
+    columns: Range<usize>,
+    out: &mut Vec<u8>,
+) {
+    let gather = if element == 2 { gather_columns::<2> } else { gather_columns::<4> };
+    gather(block, width, columns, out);
+}
+
+/// Each row is visited once, because rows lie too far apart to stay in the cache.
+fn gather_columns<const BYTES: usize>(
     block: &[u8],
     width: usize,
     columns: Range<usize>,

@@ -101,7 +101,7 @@ impl Kind {
     }
 }
 
-const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
+pub(crate) const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
 const PARTIAL: &str = "partial_rotary_factor";
 
 /// How many of a head's elements are turned.

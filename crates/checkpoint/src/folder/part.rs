@@ -7,7 +7,7 @@ use safetensors::{Dtype, tensor::Metadata};
 use volano_program::FloatType;
 
 use crate::tensor::{Layout, Tensor, UnknownType};
-use crate::{CheckpointError, file::ModelFile};
+use crate::{CheckpointError, file::ModelFile, view::append_columns};
 
 /// By name.
 pub(super) type Parts = BTreeMap<String, Part>;
@@ -106,21 +106,10 @@ impl Part {
 
     /// Reads one column after another. Its elements have two or four bytes.
     pub fn read_columns(&self, columns: Range<usize>) -> io::Result<Vec<u8>> {
-        // Each line is visited once, because lines lie too far apart to stay in the cache.
-        fn gather<const N: usize>(bytes: &[u8], width: usize, columns: Range<usize>) -> Vec<u8> {
-            let lines = bytes.as_chunks::<N>().0.chunks_exact(width);
-            let height = lines.len();
-            let mut out = vec![[0; N]; columns.len() * height];
-            for (index, line) in lines.enumerate() {
-                for (column, element) in line[columns.clone()].iter().enumerate() {
-                    out[column * height + index] = *element;
-                }
-            }
-            out.into_flattened()
-        }
-        let bytes = &self.file.mapped()?[self.start as usize..][..self.bytes];
-        let gather = if self.dtype.bitsize() == 16 { gather::<2> } else { gather::<4> };
-        Ok(gather(bytes, self.width(), columns))
+        let (bytes, mut out) =
+            (&self.file.mapped()?[self.start as usize..][..self.bytes], Vec::new());
+        append_columns(bytes, self.dtype.bitsize() / 8, self.width(), columns, &mut out);
+        Ok(out)
     }
 
     pub fn corrupt(&self, problem: impl fmt::Display) -> CheckpointError {

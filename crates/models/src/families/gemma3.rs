@@ -9,6 +9,7 @@ use super::Family;
 use crate::Result;
 use crate::blocks::{AttentionOptions, MlpOptions};
 use crate::decoder::{Branch, Decoder};
+use crate::rotary::LAYER_TYPES;
 
 pub(super) const FAMILY: Family = Family {
     name: "gemma3",
@@ -48,16 +49,16 @@ pub(super) fn attention_options(
     config: &Config,
     window: Option<usize>,
 ) -> Result<AttentionOptions> {
-    let kinds = ["full_attention", "sliding_attention"];
+    let [full, sliding] = LAYER_TYPES;
     let rotations = config.section("rope_parameters")?;
-    if rotations.keys().any(|key| !kinds.contains(&key)) {
+    if rotations.keys().any(|key| !LAYER_TYPES.contains(&key)) {
         let expected = "an object with one entry for each kind of layer";
         return Err(config.invalid("rope_parameters", expected).into());
     }
     // The older spelling scales only the full layers, and gives the others their own base.
     let (kind, base, scaling) = match window {
-        None => (kinds[0], "rope_theta", config.raw("rope_scaling")),
-        Some(_) => (kinds[1], "rope_local_base_freq", None),
+        None => (full, "rope_theta", config.raw("rope_scaling")),
+        Some(_) => (sliding, "rope_local_base_freq", None),
     };
     let own = rotations.section(kind)?;
     let config = config.with_changes(&json!({
