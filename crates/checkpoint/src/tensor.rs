@@ -208,3 +208,8 @@ impl WeightSource for Tensor {
 fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
+
+/// For the formats in which FP4's negative zero is plain zero.
+pub(crate) fn merge_fp4_zeros(codes: &mut [u8]) {
+    codes.iter_mut().for_each(|code| *code = if *code == 8 { 0 } else { *code });
+}

@@ -7,7 +7,7 @@ use std::array::from_fn;
 use half::f16;
 use volano_program::{Code, EncodedRows, Encoding, FloatType, Grouped, Offset, Scale};
 
-use crate::tensor::{Layout, UnknownType};
+use crate::tensor::{Layout, UnknownType, merge_fp4_zeros};
 
 macro_rules! blocks {
     ($encoding:expr, $bytes:literal, $unpack:ident) => {
@@ -103,7 +103,9 @@ fn q5_1(block: &[u8; 24], out: &mut EncodedRows) {
 /// An exponent, then nibbles.
 fn mxfp4(block: &[u8; 17], out: &mut EncodedRows) {
     out.scale_multiples.push(block[0]);
+    let start = out.codes.len();
     nibbles(&block[1..], out);
+    merge_fp4_zeros(&mut out.codes[start..]);
 }
 
 /// A scale, the top two and the low four bits of each group's multiple plus 32, then nibbles.

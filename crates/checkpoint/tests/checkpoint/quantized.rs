@@ -42,10 +42,8 @@ fn check(name: &str) -> String {
         // This library gives its 4-bit floats in bf16 only.
         let is_rounded = (name, module) == ("compressed-tensors", "nvfp4");
         let float = if is_rounded { FloatType::Bf16 } else { FloatType::F32 };
-        // These two read FP4's negative zero as zero, and the others keep its sign.
-        let drops_sign = matches!((name, module), ("modelopt", "nvfp4") | (_, "MXFP4"));
         for (index, (ours, theirs)) in weights.into_iter().zip(theirs).enumerate() {
-            let ours = if drops_sign { ours + 0.0 } else { float.round(ours) };
+            let ours = float.round(ours);
             assert!(ours.to_bits() == theirs.to_bits(), "{module}[{index}]: {ours} for {theirs}");
         }
         encodings.push(format!("{module}={}", ours.encoding));

@@ -157,6 +157,7 @@ impl Reader<'_> {
         let scales = Plane::plain(as_table(self.take(&scale_name, "")?));
         let shape = self.optional(weight, "_shape").map(Part::integers).transpose()?;
         let zeros = self.optional(weight, "_zero_point");
+        let is_modelopt = self.parts.contains_key(&format!("{weight}_scale_2"));
         let (groups, outer_scales) = (self.optional(weight, "_g_idx"), self.outer_scales(weight)?);
         let codes = Plane::plain(self.take(self.name, "")?);
         let width = codes.part.width();
@@ -165,7 +166,10 @@ impl Reader<'_> {
             U8 if scales.part.float().is_some() => {
                 return Err(codes.part.misfit("has float scales, as neither NVFP4 nor MXFP4 does"));
             }
-            U8 => Module::new(Code::Fp4, Plane { bits: 4, ..codes }, 2 * width, scales),
+            U8 => Module {
+                merges_zeros: is_modelopt,
+                ..Module::new(Code::Fp4, Plane { bits: 4, ..codes }, 2 * width, scales)
+            },
             I8 => integers(Plane { bias: 128, ..codes }, width, scales, zeros)?,
             _ => {
                 let columns = shape.and_then(|shape| usize::try_from(*shape.last()?).ok());

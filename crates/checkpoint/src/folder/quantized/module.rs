@@ -23,6 +23,8 @@ pub(super) struct Module {
     pub outer_scales: Option<Vec<f32>>,
     /// The group of each column.
     pub groups: Option<Part>,
+    /// Whether FP4's negative zero is plain zero.
+    pub merges_zeros: bool,
 }
 
 impl Module {
@@ -31,13 +33,33 @@ impl Module {
         let mut shape = codes.part.shape.clone();
         shape.pop();
         shape.push(columns);
-        let (offsets, zero_points, outer_scales, groups) = Default::default();
-        Self { shape, code, codes, scales, offsets, zero_points, outer_scales, groups }
+        let (offsets, zero_points, outer_scales, groups, merges_zeros) = Default::default();
+        Self {
+            shape,
+            code,
+            codes,
+            scales,
+            offsets,
+            zero_points,
+            outer_scales,
+            groups,
+            merges_zeros,
+        }
     }
 
     /// The config's `block_sizes` settle the size of blocks where the last of them is cut short.
     pub fn into_tensor(self, block_sizes: &[usize]) -> Result<Tensor, CheckpointError> {
-        let Self { shape, code, codes, scales, offsets, zero_points, outer_scales, groups } = self;
+        let Self {
+            shape,
+            code,
+            codes,
+            scales,
+            offsets,
+            zero_points,
+            outer_scales,
+            groups,
+            merges_zeros,
+        } = self;
         let [ref outer @ .., height, columns] = shape[..] else {
             return Err(codes.part.misfit("is quantized, but not a matrix"));
         };
@@ -95,6 +117,7 @@ impl Module {
             order,
             columns,
             codes,
+            merges_zeros,
             scales: shared(scales),
             offsets: offsets.map(shared),
             zero_points: zero_points.map(shared),

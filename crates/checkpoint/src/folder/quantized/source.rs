@@ -6,6 +6,7 @@ use std::{array::from_fn, io, iter::repeat_n, ops::Range, sync::Arc};
 use volano_program::{EncodedRows, FloatType, Grouped, Scale};
 
 use crate::folder::part::Part;
+use crate::tensor::merge_fp4_zeros;
 
 /// A weight that is stored as several tensors. Their shapes have been checked.
 #[derive(Debug)]
@@ -15,6 +16,7 @@ pub(crate) struct Quantized {
     pub order: Option<Arc<[u32]>>,
     pub(super) columns: usize,
     pub(super) codes: Plane,
+    pub(super) merges_zeros: bool,
     pub(super) scales: Shared,
     pub(super) offsets: Option<Shared>,
     pub(super) zero_points: Option<Shared>,
@@ -63,6 +65,9 @@ impl Quantized {
         }
         let start = out.codes.len();
         self.codes.integers(rows.clone(), self.columns, &mut out.codes)?;
+        if self.merges_zeros {
+            merge_fp4_zeros(&mut out.codes[start..]);
+        }
         if let Some(order) = &self.order {
             for row in out.codes[start..].chunks_exact_mut(self.columns) {
                 let stored = row.to_vec();
