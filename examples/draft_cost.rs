@@ -27,6 +27,7 @@ const CAPACITY: Capacity = Capacity {
     prompt_tokens: PROMPT,
     outputs: MAX_DRAFTS + 1,
     queued_steps: 3,
+    experts: None,
 };
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
@@ -68,8 +69,15 @@ fn seconds_a_step(
     let submit = |backend: &mut dyn Backend, input| {
         let pages: Vec<_> = (0..PAGES as u32).map(PageId).collect();
         let window_pages = program.window().map_or(Vec::new(), |_| pages.clone());
-        backend
-            .forward(&Step { rows: vec![Row { slot: SlotId(0), pages, window_pages, input }] })?;
+        backend.forward(&Step {
+            rows: vec![Row {
+                slot: SlotId(0),
+                pages,
+                window_pages,
+                input,
+                coordinates: Default::default(),
+            }],
+        })?;
         backend.sample(&[])
     };
     backend.admit(SlotId(0), &Sequence { budget: u32::MAX, ..Sequence::default() })?;

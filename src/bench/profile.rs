@@ -100,7 +100,7 @@ fn work(program: &Program, op: &Op, spans: &[Span], tokens: f64) -> Work {
             let bytes = 2.0 * state * VALUE_BYTES * spans.len() as f64;
             Work { bytes, flops: tokens * 2.0 * (3.0 * state + op.convolution.len() as f64) }
         }
-        Op::Mix(_) | Op::Gate(_) | Op::Permute(_) | Op::Select(_) => Work::default(),
+        _ => Work::default(),
     };
     let values = op.reads().into_iter().chain([op.output()]);
     let elements: usize = values.map(|value| program.widths()[value.0]).sum();
@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn attention_counts_what_its_window_sees() {
-        let rotary = Rotary { frequencies: [].into(), magnitude: 1.0 };
+        let rotary = Rotary::new([].into());
         let op =
             Attention { window: Some(4), ..Attention::new(Value(0), Value(1), 2, 1, 8, rotary) };
         // Positions 2, 3 and 4 see 3, 4 and 4 of the first five.

@@ -17,7 +17,6 @@ pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footp
     let (mut state, mut launches) = (0, 0);
     for op in program.ops() {
         match op {
-            Op::Embed(_) | Op::Mix(_) | Op::Gate(_) | Op::Permute(_) => {}
             Op::Select(_) => tokens = capacity.outputs,
             Op::Attention(op) => launches += 1 + usize::from(op.has_cache()),
             Op::DeltaNet(op) => {
@@ -38,6 +37,7 @@ pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footp
                 }
                 launches += 2;
             }
+            _ => {}
         }
         let value = op.output().0;
         values[value] = values[value].max(tokens * widths[value] * size_of::<f32>());

@@ -116,6 +116,10 @@ impl<C: Core> Kernels for Loaded<C> {
                 Op::Gate(op) => gate(c, pool, op, values, output),
                 Op::Permute(op) => permute(pool, op, values, output),
                 Op::Select(op) => select(spans, widths[value], values.all(op.input), output),
+                other => {
+                    let (device, reason) = ("cpu".to_owned(), "it has no kernel".to_owned());
+                    return Err(BackendError::Unsupported { device, op: other.name(), reason });
+                }
             }
             buffers[value] = buffer;
             op_times.push(start.elapsed());

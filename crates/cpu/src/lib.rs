@@ -121,6 +121,7 @@ impl Device for Cpu {
             prompt_tokens: 512,
             outputs: 64,
             queued_steps: 2,
+            experts: None,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{any::Any, cell::Cell, ops::Range};
 
 use bytemuck::Zeroable;
-use volano_program::{Activation, Project, Weights};
+use volano_program::{Activation, Curve, Project, Weights};
 
 use crate::{
     isa::Core,
@@ -65,7 +65,7 @@ pub(crate) fn project<C: Core>(
                     };
                     let rows = part.packed.rows(strip);
                     for (token, products) in batch.clone().zip(products) {
-                        if let Some(cap) = op.cap {
+                        if let Some(Curve::Cap(cap)) = op.curve {
                             *products = wide!(t => soft_cap(c, cap, products[t]));
                         }
                         let products = &bytemuck::cast_slice(products)[..rows.len()];

@@ -52,7 +52,13 @@ fn last_logits(
         };
         let pages: Vec<_> = (0..pages as u32).map(PageId).collect();
         let window_pages = program.window().map_or(Vec::new(), |_| pages.clone());
-        let row = Row { slot: SlotId(0), pages, window_pages, input: Input::Given(given) };
+        let row = Row {
+            slot: SlotId(0),
+            pages,
+            window_pages,
+            input: Input::Given(given),
+            coordinates: Default::default(),
+        };
         backend.forward(&Step { rows: vec![row] }).unwrap();
         backend.sample(&[]).unwrap();
         backend.receive().unwrap().remove(0).unwrap();

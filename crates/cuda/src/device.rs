@@ -107,6 +107,7 @@ impl Device for Cuda {
             prompt_tokens: 4096,
             outputs: 256,
             queued_steps: 3,
+            experts: None,
         }
     }
 

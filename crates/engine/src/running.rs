@@ -227,7 +227,10 @@ impl Running {
         let positions = input.positions();
         let drafts = if purpose == Purpose::Feed { positions - 1 } else { 0 };
         let receipt = Receipt { rank: self.rank, positions, drafts, purpose, snapshot: None };
-        Ok((Row { slot: self.slot, pages, window_pages, input }, receipt))
+        Ok((
+            Row { slot: self.slot, pages, window_pages, input, coordinates: Default::default() },
+            receipt,
+        ))
     }
 
     pub fn settle(&mut self, cache: &mut Cache, receipt: Receipt, outcome: Outcome) {

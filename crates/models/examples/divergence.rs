@@ -70,6 +70,7 @@ fn logits(
         prompt_tokens: count,
         outputs: count,
         queued_steps: 1,
+        experts: None,
     };
     let mut backend = device.load(program, &capacity, &|_| {})?;
     backend.admit(SlotId(0), &Sequence::default())?;
@@ -83,7 +84,13 @@ fn logits(
         output: Output::Score(tokens.to_vec()),
     };
     backend.forward(&Step {
-        rows: vec![Row { slot: SlotId(0), pages, window_pages, input: Input::Given(given) }],
+        rows: vec![Row {
+            slot: SlotId(0),
+            pages,
+            window_pages,
+            input: Input::Given(given),
+            coordinates: Default::default(),
+        }],
     })?;
     Ok(backend.logits()?)
 }

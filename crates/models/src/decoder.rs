@@ -140,7 +140,8 @@ impl<'a> Decoder<'a> {
         self.program.push(Op::Select(Select { input: self.residual, output: selected }));
         let norm = self.modules.norm("norm", self.settings.width)?;
         let head = self.projection(selected, Some(norm), vec![self.head.clone()], logits)?;
-        self.program.push(Op::Project(Project { cap, ..head }));
+        self.program
+            .push(Op::Project(Project { curve: cap.map(volano_program::Curve::Cap), ..head }));
         Ok(())
     }
 

@@ -60,7 +60,7 @@ impl Decoder<'_> {
             let expected = "such that every frequency is finite";
             return Err(config.invalid("rope_scaling", expected).into());
         }
-        Ok(Rotary { frequencies: frequencies.into(), magnitude })
+        Ok(Rotary { magnitude, ..Rotary::new(frequencies.into()) })
     }
 }
 

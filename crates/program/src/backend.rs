@@ -3,8 +3,8 @@
 use std::{error::Error, time::Duration};
 
 use crate::{
-    Holder, Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError, TokenId,
-    WeightError,
+    Encoder, Holder, Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError,
+    TokenId, Tower, WeightError,
 };
 
 /// The sizes that a back end allocates for, once, at load.
@@ -26,6 +26,17 @@ pub struct Capacity {
     pub outputs: usize,
     /// The most steps that have been submitted and not yet received.
     pub queued_steps: usize,
+    /// Room for routed experts, if they are not all to be resident.
+    pub experts: Option<ExpertBudget>,
+}
+
+/// Caches of routed experts, in front of the checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertBudget {
+    /// Bytes on the device.
+    pub device: u64,
+    /// Bytes on the host, where that is not the device.
+    pub host: u64,
 }
 
 /// What a program would cost on a device.
@@ -77,6 +88,28 @@ pub trait Device: Send + Sync {
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>, BackendError>;
+
+    /// The bytes that [`Self::load_tower`] would allocate.
+    fn tower_footprint(&self, _tower: &Tower) -> Result<u64, BackendError> {
+        Err(no_towers(self.name()))
+    }
+
+    /// Repacks a tower's weights and prepares its kernels.
+    fn load_tower(
+        &self,
+        _tower: &Tower,
+        _progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Encoder>, BackendError> {
+        Err(no_towers(self.name()))
+    }
+}
+
+fn no_towers(device: String) -> BackendError {
+    BackendError::Unsupported {
+        device,
+        op: "pixels",
+        reason: "it runs no vision towers".to_owned(),
+    }
 }
 
 /// A loaded program, behind a queue.

@@ -4,6 +4,7 @@
 //! into a [`Backend`], which the engine feeds with [`Step`]s. [`reference`] says what each op means.
 
 mod backend;
+mod builder;
 mod draft;
 mod encoding;
 pub mod host;
@@ -14,18 +15,24 @@ mod random;
 pub mod reference;
 mod sequence;
 mod step;
+mod tower;
 
-pub use backend::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Timing};
+pub use backend::{
+    Backend, BackendError, Capacity, Device, ExpertBudget, Footprint, LoadProgress, Timing,
+};
+pub use builder::{ProgramBuilder, ProgramError};
 pub use draft::{Drafter, History};
 pub use encoding::{BLOCK, Code, Encoding, FloatType, Grouped, Offset, Scale};
 pub use matrix::{EncodedRows, Matrix, WeightError, WeightSource};
 pub use op::{
-    Activation, Attention, DeltaNet, Embed, Experts, FeedForward, Gate, Keys, Linear, Mix, Norm,
-    Op, Permute, Project, Rotary, Routing, Select, Term, Value, Weights,
+    Activation, Adjust, Attention, Blend, Curve, DeltaNet, Embed, Experts, FeedForward, Gate,
+    Indexer, Infuse, Keys, Linear, Locate, Mix, NgramHead, Ngrams, Norm, Normalize, Op, Permute,
+    Pixels, Pool, Project, Rotary, Routing, Select, Spread, StandIn, Term, Value, Weights,
 };
-pub use program::{Program, ProgramBuilder, ProgramError};
+pub use program::Program;
 pub use sequence::{Ban, Noise, Sampling, Sequence, SequenceError};
 pub use step::{
-    Embedding, Fault, Given, Holder, Input, Kind, MAX_DRAFTS, Mask, Outcome, Output, PAGE_TOKENS,
-    PageId, Row, SlotId, Step, StepError, Token, TokenId,
+    Coordinates, Embedding, Fault, Given, Holder, Input, Kind, MAX_DRAFTS, Mask, Outcome, Output,
+    PAGE_TOKENS, PageId, Row, SlotId, Step, StepError, Token, TokenId,
 };
+pub use tower::{Encoder, Patches, Picture, Places, Tiling, Tower};

@@ -1,6 +1,6 @@
 //! One forward pass over a packed batch, and what comes back from it.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, ops::Range, sync::Arc};
 
 use crate::{Capacity, Program};
 
@@ -61,6 +61,26 @@ pub struct Row {
     pub window_pages: Vec<PageId>,
     /// Its tokens.
     pub input: Input,
+    /// Where [`crate::Rotary`] takes them to be.
+    pub coordinates: Coordinates,
+}
+
+/// The place of a row's tokens on three axes: time, row and column. An image has few rows and
+/// columns for its many positions, so the text after it lags behind its own.
+#[derive(Clone, Debug, Default)]
+pub struct Coordinates {
+    /// Those of the first tokens of a given row.
+    pub listed: Vec<[u32; 3]>,
+    /// The others are this far behind their position, on every axis.
+    pub lag: u32,
+}
+
+impl Coordinates {
+    /// Those of the row's token at `index`, which stands at `position`.
+    pub fn of(&self, index: usize, position: usize) -> [u32; 3] {
+        let plain = [(position as u32).saturating_sub(self.lag); 3];
+        self.listed.get(index).copied().unwrap_or(plain)
+    }
 }
 
 /// Where a row's tokens come from.
@@ -113,8 +133,15 @@ pub enum Kind {
 pub struct Embedding {
     /// The index of the first in [`Given::tokens`].
     pub start: usize,
-    /// One vector after another.
+    /// One vector after another, each of [`Program::embedding_width`].
     pub vectors: Arc<[f32]>,
+}
+
+impl Embedding {
+    /// The indices of its tokens, given the `width` of a vector.
+    pub fn tokens(&self, width: usize) -> Range<usize> {
+        self.start..self.start + self.vectors.len() / width
+    }
 }
 
 /// What a row of given tokens reports.
@@ -160,6 +187,8 @@ pub enum Fault {
     BadIndex,
     #[error("every token is banned")]
     NothingAllowed,
+    #[error("weights could not be read from the model's files; check that they are still there")]
+    Unreadable,
 }
 
 /// What a row produced. There is no way to its tokens but past its error word.
@@ -230,6 +259,8 @@ impl Step {
             {
                 require(pages.iter().all(|page| (page.0 as usize) < pool), "no such page")?;
             }
+            let given = if let Input::Given(given) = &row.input { given.tokens.len() } else { 0 };
+            require(row.coordinates.listed.len() <= given, "coordinates for tokens not given")?;
             match &row.input {
                 Input::Given(given) => given.validate(program, row.room())?,
                 Input::Fed { drafts } => {
@@ -258,6 +289,8 @@ impl Given {
         )?;
         require_known(&self.tokens, program.token_ids())?;
         let width = program.embedding_width();
+        let both_ways = program.keeps_images_whole() && !self.embeddings.is_empty();
+        require(!both_ways || self.kind == Kind::Prompt, "an image is not in a prompt")?;
         for Embedding { start, vectors } in &self.embeddings {
             let fits = vectors.len().is_multiple_of(width)
                 && start.saturating_add(vectors.len() / width) <= count;

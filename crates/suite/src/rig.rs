@@ -20,6 +20,7 @@ pub const CAPACITY: Capacity = Capacity {
     prompt_tokens: 320,
     outputs: 256,
     queued_steps: 4,
+    experts: None,
 };
 
 /// Hands out slots and pages in a shuffled order.
@@ -141,7 +142,7 @@ impl Seat {
     pub fn row_over(&self, count: usize, input: Input) -> Row {
         let [pages, window_pages] = [&self.pages, &self.window_pages]
             .map(|pages| pages.iter().take(count).copied().collect());
-        Row { slot: self.slot, pages, window_pages, input }
+        Row { slot: self.slot, pages, window_pages, input, coordinates: Default::default() }
     }
 
     /// The row of a whole prompt, which samples the reply's first token.

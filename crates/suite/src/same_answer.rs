@@ -53,6 +53,7 @@ pub(crate) fn check_schedules(device: &dyn Device, rig: &mut Rig, report: &mut R
             prompt_tokens: rig.program.prompt_alignment().max(48),
             outputs: 9,
             queued_steps: 1,
+            experts: None,
         };
         let rig = &mut Rig::load(device, &rig.program, small)?;
         Schedule { rows: 9, chunk: 48, mixed: true }.check(rig, &requests, &alone, report);

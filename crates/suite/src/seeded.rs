@@ -89,6 +89,7 @@ impl Seeded {
     ) -> DeltaNet {
         const TAPS: usize = 4;
         let mut op = DeltaNet {
+            sigmoid_gate: false,
             input: Value(0),
             output: Value(1),
             key_heads,
@@ -115,5 +116,5 @@ impl Seeded {
 /// The usual frequencies for turning the first `width` elements of a head.
 pub fn rotary(width: usize) -> Rotary {
     let frequency = |pair| 10_000_f32.powf(-2.0 * pair as f32 / width as f32);
-    Rotary { frequencies: (0..width / 2).map(frequency).collect(), magnitude: 1.0 }
+    Rotary::new((0..width / 2).map(frequency).collect())
 }

@@ -35,6 +35,7 @@ impl Scripted {
             prompt_tokens: context,
             outputs: 1,
             queued_steps: 2,
+            experts: None,
         };
         let favourites = Favourites::default();
         let wanted = favourites.clone();

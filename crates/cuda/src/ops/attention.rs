@@ -239,11 +239,7 @@ impl Lowered for Layer {
         let tiles = pass.reach.div_ceil(keys).min(window_tiles);
         if tiles > UNSPLIT_TILES {
             let runs = tiles.div_ceil(SPLIT_ROUNDS * warps).min(max_splits).div_ceil(MERGE_RUN);
-            let launch = start(
-                merge,
-                [panels, heads, pass.tokens],
-                if runs <= 2 { 1 } else { runs.min(MERGE_WARPS) },
-            );
+            let launch = start(merge, [panels, heads, pass.tokens], runs.min(MERGE_WARPS));
             launches.push(
                 launch
                     .shared(runs * 32 * size_of::<[f32; 4]>())

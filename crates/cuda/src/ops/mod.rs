@@ -87,6 +87,7 @@ impl<'a> Lowering<'a> {
             Op::Gate(op) => Box::new(elementwise::gate(op, self)),
             Op::Permute(op) => Box::new(elementwise::permute(op, self)),
             Op::Select(op) => Box::new(elementwise::select(op, self)),
+            _ => return Err("it has no kernel".to_owned()),
         })
     }
 

@@ -17,6 +17,7 @@ const PREFERRED: Capacity = Capacity {
     prompt_tokens: 1024,
     outputs: 256,
     queued_steps: 2,
+    experts: None,
 };
 
 /// Has this many MiB free. Weights take 1000, and a page, a prompt token and an output 1 each.

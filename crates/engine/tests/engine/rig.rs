@@ -24,6 +24,7 @@ pub const ROOMY: Capacity = Capacity {
     prompt_tokens: 256,
     outputs: 64,
     queued_steps: 3,
+    experts: None,
 };
 
 /// A program for the fake device.

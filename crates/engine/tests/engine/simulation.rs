@@ -63,6 +63,7 @@ fn capacity(program: &Program, rng: &mut Rng) -> Capacity {
         prompt_tokens: rng.usize(program.prompt_alignment().max(16)..400),
         outputs: rng.usize(program.prompt_alignment().max(slots)..100),
         queued_steps: rng.usize(1..5),
+        experts: None,
     }
 }
 

@@ -62,6 +62,7 @@ impl Decoder<'_> {
         // No family adds one to this norm's weights.
         let weight = modules.values(&name("norm.weight"), &[heads.value_width])?;
         self.program.push(Op::DeltaNet(DeltaNet {
+            sigmoid_gate: false,
             input,
             output,
             key_heads: heads.keys,

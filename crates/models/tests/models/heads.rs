@@ -82,7 +82,15 @@ impl Expected {
 
 fn step(input: Input) -> Step {
     let pages = vec![PageId(1), PageId(0)];
-    Step { rows: vec![Row { slot: SlotId(1), pages, window_pages: Vec::new(), input }] }
+    Step {
+        rows: vec![Row {
+            slot: SlotId(1),
+            pages,
+            window_pages: Vec::new(),
+            input,
+            coordinates: Default::default(),
+        }],
+    }
 }
 
 /// Loads `program`, and queues the first forward pass of a greedy sequence.

@@ -25,7 +25,13 @@ fn error(device: &dyn Device) -> f32 {
     let (tokens, output) = ((0..32).collect(), Output::Score(vec![0; 32]));
     let given = Given { kind: Kind::Prompt, position: 0, tokens, embeddings: Vec::new(), output };
     let (pages, input) = (vec![PageId(0)], Input::Given(given));
-    let row = Row { slot: SlotId(0), pages, window_pages: Vec::new(), input };
+    let row = Row {
+        slot: SlotId(0),
+        pages,
+        window_pages: Vec::new(),
+        input,
+        coordinates: Default::default(),
+    };
     backend.forward(&Step { rows: vec![row] }).unwrap();
     let logits = backend.logits().unwrap();
 

@@ -68,7 +68,13 @@ impl Expected {
         };
         let pages: Vec<_> = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
         let window_pages = if windowed { pages.clone() } else { Vec::new() };
-        let row = Row { slot: SlotId(0), pages, window_pages, input: Input::Given(given) };
+        let row = Row {
+            slot: SlotId(0),
+            pages,
+            window_pages,
+            input: Input::Given(given),
+            coordinates: Default::default(),
+        };
         backend.forward(&Step { rows: vec![row] }).unwrap();
         let logits = backend.logits().unwrap();
         backend.sample(&[]).unwrap();
@@ -101,6 +107,7 @@ fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
         prompt_tokens: 256,
         outputs: 256,
         queued_steps: 1,
+        experts: None,
     };
     let backend = &mut *device.load(program, &capacity, &|_| {}).unwrap();
     let windowed = program.window().is_some();

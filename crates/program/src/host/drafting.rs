@@ -75,6 +75,7 @@ impl<K: Kernels> Drafting<K> {
                     pages,
                     window_pages,
                     outputs: 1,
+                    ..**span
                 }
             });
             self.forward(places.collect())?;
@@ -131,6 +132,7 @@ impl<K: Kernels> Drafting<K> {
     fn forward(&mut self, mut spans: Vec<Span<'_>>) -> Result<(), BackendError> {
         let last_id = self.program.token_ids() as TokenId - 1;
         spans.iter_mut().flat_map(|span| &mut span.tokens).for_each(|id| *id = last_id.min(*id));
+        spans.iter_mut().for_each(|span| span.embedding_width = self.program.embedding_width());
         self.kernels.forward(&spans, &mut self.logits)
     }
 }

@@ -1,7 +1,10 @@
 //! The token loop for back ends whose device is the host, which then supply only [`Kernels`].
 
 mod drafting;
+mod encoder;
 mod slot;
+mod span;
+mod trails;
 
 use std::{
     collections::VecDeque,
@@ -9,48 +12,22 @@ use std::{
 };
 
 use crate::{
-    Attention, Backend, BackendError, Capacity, Drafter, Embedding, Fault, Footprint, Holder,
-    Input, Mask, Noise, Outcome, Output, PAGE_TOKENS, PageId, Program, Row, Sampling, Sequence,
-    SlotId, Step, StepError, Timing, Token, TokenId, Value,
+    Backend, BackendError, Capacity, Drafter, Fault, Footprint, Holder, Input, Mask, Noise,
+    Outcome, Output, PAGE_TOKENS, Program, Row, Sampling, Sequence, SlotId, Step, StepError,
+    Timing, Token, TokenId, Value,
 };
 use drafting::Drafting;
+pub use encoder::{HostEncoder, tower_capacity};
 use slot::Slot;
-
-/// A row whose tokens and position are known.
-#[derive(Clone, Debug)]
-pub struct Span<'a> {
-    /// The index of its slot.
-    pub slot: usize,
-    /// The position of the first token.
-    pub position: usize,
-    /// The tokens.
-    pub tokens: Vec<TokenId>,
-    /// How many of them, counted from the end, are drafts. The slot's next span starts after the
-    /// last one that is accepted.
-    pub drafts: usize,
-    /// Stand-ins for some of them.
-    pub embeddings: &'a [Embedding],
-    /// Pages from position zero to the last token.
-    pub pages: &'a [PageId],
-    /// Likewise, for attention with a window.
-    pub window_pages: &'a [PageId],
-    /// How many tokens, counted from the end, need logits.
-    pub outputs: usize,
-}
-
-impl<'a> Span<'a> {
-    /// The pages that hold the cache of `op`.
-    pub fn pages_for(&self, op: &Attention) -> &'a [PageId] {
-        if op.window.is_some() { self.window_pages } else { self.pages }
-    }
-}
+pub use span::Span;
+pub use trails::Trails;
 
 /// The arithmetic of a host back end. [`crate::reference`] defines each method.
 pub trait Kernels: Send {
     /// Runs the program, and replaces `logits` with those of the spans' outputs in turn.
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError>;
 
-    /// A vector for each token of the last forward pass, and perhaps more. Only a draft head asks.
+    /// A vector for each token of the last forward pass, and perhaps more. A draft head and a tower ask.
     fn vectors(&self, _value: Value) -> Vec<&[f32]> {
         Vec::new()
     }
@@ -173,8 +150,7 @@ impl<K: Kernels> HostBackend<K> {
         let (mut spans, mut ran) = (Vec::with_capacity(step.rows.len()), Vec::new());
         for (index, row) in step.rows.iter().enumerate() {
             let slot = &self.slots[row.slot.0 as usize];
-            let span =
-                (!slot.done).then(|| resolve(row, slot, self.program.token_ids())).transpose();
+            let span = (!slot.done).then(|| resolve(row, slot, &self.program)).transpose();
             ran.push(span.map(|span| span.map(|span| spans.push((index, span))).is_some()));
         }
         let is_drafted = |index: usize| matches!(step.rows[index].input, Input::Drafted { .. });
@@ -230,12 +206,14 @@ impl<K: Kernels> HostBackend<K> {
     }
 }
 
-fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, Fault> {
+fn resolve<'a>(row: &'a Row, slot: &Slot, program: &Program) -> Result<Span<'a>, Fault> {
     let (position, tokens, embeddings) = match &row.input {
         Input::Given(given) => (given.position, given.tokens.clone(), given.embeddings.as_slice()),
         input => {
-            let fed =
-                slot.last.filter(|&token| (token as usize) < token_ids).ok_or(Fault::BadIndex)?;
+            let fed = slot
+                .last
+                .filter(|&token| (token as usize) < program.token_ids())
+                .ok_or(Fault::BadIndex)?;
             let mut tokens = [&[fed], drafts_of(input)].concat();
             tokens.resize(input.positions(), 0);
             (slot.position, tokens, [].as_slice())
@@ -250,7 +228,19 @@ fn resolve<'a>(row: &'a Row, slot: &Slot, token_ids: usize) -> Result<Span<'a>, 
         [&row.pages, &row.window_pages].map(|pages| pages.get(..count).unwrap_or_default());
     let drafts = if let Input::Given(_) = row.input { 0 } else { tokens.len() - 1 };
     let (slot, outputs) = (row.slot.0 as usize, row.input.outputs());
-    Ok(Span { slot, position, tokens, drafts, embeddings, pages, window_pages, outputs })
+    Ok(Span {
+        slot,
+        position,
+        tokens,
+        drafts,
+        embeddings,
+        embedding_width: program.embedding_width(),
+        coordinates: &row.coordinates,
+        patches: None,
+        pages,
+        window_pages,
+        outputs,
+    })
 }
 
 fn drafts_of(input: &Input) -> &[TokenId] {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use super::{Norm, Problem, Shape, Value, check_norm, note, require};
 
-/// Causal attention.
+/// Attention, in which a token sees itself and earlier ones.
 #[derive(Clone, Debug)]
 pub struct Attention {
     /// All query heads; then all key heads and all value heads, as far as [`Self::keys`] says that
-    /// there are any; then, if it is gated, a gate for each element of the output.
+    /// there are any; then, if it is gated, a gate for each element of the output; then an
+    /// indexer's query heads and its key.
     pub input: Value,
     /// Receives one vector for each query head.
     pub output: Value,
@@ -37,6 +38,33 @@ pub struct Attention {
     pub sinks: Option<Vec<f32>>,
     /// Whether each output is multiplied by the sigmoid of its gate.
     pub gated: bool,
+    /// Whether the tokens of one [`crate::Embedding`], or a tower's patches, also see the later
+    /// ones among them. A window still counts back from the token itself.
+    pub both_ways: bool,
+    /// Narrows what a token sees.
+    pub indexer: Option<Indexer>,
+}
+
+/// Picks blocks of positions. A token sees the whole blocks that score highest for it, the earlier
+/// among equals, and the unfinished one. All its heads see the same.
+///
+/// A block's key is the mean of its positions' keys, normalized, and turned by the coordinates of
+/// the first. Its score is the sum of its positive products with the token's query heads. What it
+/// keeps is in the attention's pages.
+#[derive(Clone, Debug)]
+pub struct Indexer {
+    /// Query heads.
+    pub heads: usize,
+    /// Elements of a query head and of the key.
+    pub width: usize,
+    /// Positions in a block. It divides [`crate::PAGE_TOKENS`].
+    pub block: usize,
+    /// How many whole blocks a token sees.
+    pub kept: usize,
+    /// Applied to each query head before the attention's [`Rotary`] turns it.
+    pub query_norm: Norm,
+    /// Applied to a block's key.
+    pub key_norm: Norm,
 }
 
 /// The source of an attention's keys and values.
@@ -50,14 +78,43 @@ pub enum Keys {
     SharedWith(usize),
 }
 
-/// With `n` frequencies, turns elements `i` and `n + i` of a head by `position * frequencies[i]`,
-/// and leaves those past `2 * n` alone.
+/// With `n` frequencies, turns elements `i` and `n + i` of a head by `frequencies[i]` times one of
+/// the token's [`crate::Coordinates`], and leaves those past `2 * n` alone.
 #[derive(Clone, Debug)]
 pub struct Rotary {
     /// Radians a position.
     pub frequencies: Arc<[f32]>,
     /// Multiplies the turned elements.
     pub magnitude: f32,
+    /// For each frequency, which coordinate it goes by. If empty, all go by the first.
+    pub axes: Arc<[u8]>,
+}
+
+impl Rotary {
+    /// Turns by the first coordinate alone, and keeps lengths.
+    pub fn new(frequencies: Arc<[f32]>) -> Self {
+        Self { frequencies, magnitude: 1.0, axes: Arc::default() }
+    }
+
+    /// The coordinate that a frequency goes by.
+    pub fn axis(&self, frequency: usize) -> usize {
+        self.axes.get(frequency).map_or(0, |&axis| axis.into())
+    }
+}
+
+impl Indexer {
+    fn check(&self, op: &Attention) -> Result<usize, Problem> {
+        let is_plain = op.window.is_none() && !op.both_ways;
+        require(is_plain, "it has an indexer beside another limit on what it sees")?;
+        require(
+            self.heads > 0 && self.kept > 0 && crate::PAGE_TOKENS.is_multiple_of(self.block),
+            "its indexer's blocks do not fit a page",
+        )?;
+        require(2 * op.rotary.frequencies.len() <= self.width, "it rotates more than a head")?;
+        check_norm(Some(&self.query_norm), self.width)?;
+        check_norm(Some(&self.key_norm), self.width)?;
+        Ok(self.heads.saturating_add(1).saturating_mul(self.width))
+    }
 }
 
 impl Attention {
@@ -85,6 +142,8 @@ impl Attention {
             window: None,
             sinks: None,
             gated: false,
+            both_ways: false,
+            indexer: None,
         }
     }
 
@@ -96,6 +155,12 @@ impl Attention {
             Keys::AlsoValues => [0, 0, 1].map(after),
             Keys::SharedWith(_) => [0, 0, 0].map(after),
         }
+    }
+
+    /// How many elements of the input come before those of an indexer.
+    pub fn indexer_start(&self) -> usize {
+        let gates = if self.gated { self.heads } else { 0 };
+        self.heads_before()[2].saturating_add(gates).saturating_mul(self.head_width)
     }
 
     /// Whether it keeps keys and values of its own.
@@ -123,14 +188,19 @@ impl Shape for Attention {
             self.heads.is_multiple_of(self.kv_heads),
             "its heads do not share key heads evenly",
         )?;
-        let heads = self.heads_before()[2].saturating_add(if self.gated { self.heads } else { 0 });
+        let indexed = self.indexer.as_ref().map_or(Ok(0), |indexer| indexer.check(self))?;
         require(
-            widths[self.input.0] == heads.saturating_mul(self.head_width),
+            widths[self.input.0] == self.indexer_start().saturating_add(indexed),
             "its heads do not fit its input",
         )?;
         require(
             2 * self.rotary.frequencies.len() <= self.head_width,
             "it rotates more than a head",
+        )?;
+        let Rotary { axes, frequencies, .. } = &self.rotary;
+        require(
+            axes.is_empty() || axes.len() == frequencies.len() && axes.iter().all(|&axis| axis < 3),
+            "its axes do not fit its frequencies",
         )?;
         require(self.window != Some(0), "its window is empty")?;
         require(
@@ -155,6 +225,10 @@ impl Shape for Attention {
             self.window.map(|window| format!("window {window}")).unwrap_or_default(),
             note(self.sinks.is_some(), "sinks"),
             note(self.gated, "output gate"),
+            note(self.both_ways, "both ways in images"),
+            self.indexer.as_ref().map_or_else(String::new, |indexer| {
+                format!("best {} blocks of {}", indexer.kept, indexer.block)
+            }),
         ]
     }
 }

@@ -31,8 +31,10 @@ pub struct DeltaNet {
     pub decay_rates: Vec<f32>,
     /// For each value head.
     pub step_biases: Vec<f32>,
-    /// Applied to each head of the output, before the SiLU of its gate multiplies it.
+    /// Applied to each head of the output, before its gate multiplies it.
     pub norm: Norm,
+    /// Whether a gate goes through the sigmoid. Otherwise it goes through SiLU.
+    pub sigmoid_gate: bool,
 }
 
 impl DeltaNet {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{Activation, Norm, Problem, Shape, Value, note, require};
 use crate::Matrix;
 
-/// Looks up each token's row of a table. In a program's first op, an [`crate::Embedding`] that the
-/// step brings for a token takes the place of its scaled row.
+/// Looks up each token's row of a table. In a program's first op, the first elements of an
+/// [`crate::Embedding`] that the step brings for a token take the place of its scaled row.
 #[derive(Clone, Debug)]
 pub struct Embed {
     /// One row a token id.
@@ -15,6 +15,17 @@ pub struct Embed {
     pub scale: f32,
     /// Receives them.
     pub output: Value,
+}
+
+/// A part of the [`crate::Embedding`] that the step brings for a token, or zeros if it brings none.
+#[derive(Clone, Debug)]
+pub struct StandIn {
+    /// Where the part starts in the token's vector.
+    pub start: usize,
+    /// Receives it.
+    pub output: Value,
+    /// Whether it is added to the output rather than replacing it.
+    pub accumulate: bool,
 }
 
 /// A sum of values. The output may be one of them.
@@ -95,6 +106,29 @@ impl Shape for Embed {
 
     fn notes(&self) -> Vec<String> {
         vec![note(self.scale != 1.0, "scale")]
+    }
+}
+
+impl Shape for StandIn {
+    fn name(&self) -> &'static str {
+        "stand-in"
+    }
+
+    fn reads(&self) -> Vec<Value> {
+        self.accumulate.then_some(self.output).into_iter().collect()
+    }
+
+    fn output(&self) -> Value {
+        self.output
+    }
+
+    fn check(&self, widths: &[usize]) -> Result<usize, Problem> {
+        require(self.start < 1 << 24, "its start is absurd")?;
+        Ok(widths[self.output.0])
+    }
+
+    fn notes(&self) -> Vec<String> {
+        vec!["part of a given vector".to_owned(), note(self.accumulate, "residual add")]
     }
 }
 

@@ -4,16 +4,24 @@ mod attention;
 mod delta_net;
 mod elementwise;
 mod experts;
+mod ngrams;
 mod project;
+mod scaling;
+mod streams;
+mod vision;
 
 use std::fmt;
 
 use crate::Matrix;
-pub use attention::{Attention, Keys, Rotary};
+pub use attention::{Attention, Indexer, Keys, Rotary};
 pub use delta_net::DeltaNet;
-pub use elementwise::{Embed, Gate, Mix, Permute, Select, Term};
+pub use elementwise::{Embed, Gate, Mix, Permute, Select, StandIn, Term};
 pub use experts::{Experts, FeedForward, Routing};
-pub use project::{Activation, Linear, Project, Weights};
+pub use ngrams::{NgramHead, Ngrams};
+pub use project::{Activation, Curve, Linear, Project, Weights};
+pub use scaling::{Adjust, Normalize};
+pub use streams::{Blend, Infuse, Spread};
+pub use vision::{Locate, Pixels, Pool};
 
 /// A vector for each token of a step, which ops read and write. It indexes [`crate::Program::widths`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +49,16 @@ pub enum Op {
     Gate(Gate),
     Permute(Permute),
     Select(Select),
+    StandIn(StandIn),
+    Normalize(Normalize),
+    Adjust(Adjust),
+    Blend(Blend),
+    Spread(Spread),
+    Infuse(Infuse),
+    Ngrams(Ngrams),
+    Pixels(Pixels),
+    Locate(Locate),
+    Pool(Pool),
 }
 
 /// The rule that an op breaks.
@@ -72,6 +90,16 @@ impl Op {
             Self::Gate(op) => op,
             Self::Permute(op) => op,
             Self::Select(op) => op,
+            Self::StandIn(op) => op,
+            Self::Normalize(op) => op,
+            Self::Adjust(op) => op,
+            Self::Blend(op) => op,
+            Self::Spread(op) => op,
+            Self::Infuse(op) => op,
+            Self::Ngrams(op) => op,
+            Self::Pixels(op) => op,
+            Self::Locate(op) => op,
+            Self::Pool(op) => op,
         }
     }
 
@@ -95,8 +123,29 @@ impl Op {
         match self {
             Self::Project(op) => op.accumulate,
             Self::Experts(op) => op.accumulate,
+            Self::StandIn(op) => op.accumulate,
+            Self::Spread(_) | Self::Infuse(_) | Self::Locate(_) => true,
             _ => false,
         }
+    }
+
+    /// Whether it keeps state for each slot, outside the pages.
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self, Self::DeltaNet(_) | Self::Infuse(_) | Self::Ngrams(_))
+    }
+
+    /// Whether it is dense arithmetic on one token's values, which needs nothing from a step.
+    pub(crate) fn is_per_token(&self) -> bool {
+        use Op::{Adjust, Blend, Gate, Mix, Normalize, Permute, Project};
+        matches!(
+            self,
+            Project(_) | Mix(_) | Gate(_) | Permute(_) | Normalize(_) | Adjust(_) | Blend(_)
+        )
+    }
+
+    /// The op, if it is attention.
+    pub fn attention(&self) -> Option<&Attention> {
+        if let Self::Attention(op) = self { Some(op) } else { None }
     }
 
     /// The matrices that it holds.

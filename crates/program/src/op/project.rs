@@ -12,8 +12,8 @@ pub struct Project {
     pub norm: Option<Norm>,
     /// What to multiply by.
     pub weights: Weights,
-    /// If set, the product `y` becomes `cap * tanh(y / cap)`.
-    pub cap: Option<f32>,
+    /// Applied to each element of the product.
+    pub curve: Option<Curve>,
     /// Receives the product.
     pub output: Value,
     /// Whether the product is added to the output rather than replacing it.
@@ -61,6 +61,36 @@ pub enum Activation {
     },
 }
 
+/// A function of one element.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Curve {
+    /// `cap * tanh(y / cap)`, or not a number if `y` has overflowed.
+    Cap(f32),
+    /// `x * sigmoid(x)`, where `x` is this factor times `y`.
+    Silu(f32),
+    /// GELU, in the approximation by tanh.
+    Gelu,
+    /// GELU, by the error function.
+    ExactGelu,
+}
+
+impl Curve {
+    /// Its definition.
+    pub fn apply(self, y: f32) -> f32 {
+        match self {
+            #[expect(clippy::eq_op, reason = "it keeps an overflow from passing as the cap")]
+            Self::Cap(cap) => cap * (y / cap).tanh() + (y - y),
+            Self::Silu(factor) => Activation::Silu.apply(factor * y, 1.0),
+            Self::Gelu => Activation::Gelu.apply(y, 1.0),
+            Self::ExactGelu => 0.5 * y * (1.0 + libm::erff(y * std::f32::consts::FRAC_1_SQRT_2)),
+        }
+    }
+
+    fn name(self) -> &'static str {
+        if let Self::Cap(_) = self { "soft cap" } else { "activation" }
+    }
+}
+
 impl Activation {
     /// Its definition.
     pub fn apply(self, gate: f32, up: f32) -> f32 {
@@ -86,7 +116,7 @@ impl Activation {
 impl Project {
     /// A product with nothing fused into it.
     pub fn new(input: Value, weights: Weights, output: Value) -> Self {
-        Self { input, norm: None, weights, cap: None, output, accumulate: false }
+        Self { input, norm: None, weights, curve: None, output, accumulate: false }
     }
 }
 
@@ -146,10 +176,12 @@ impl Shape for Project {
         self.weights.parts().into_iter().try_for_each(|part| part.check(widths[self.input.0]))?;
         if let Weights::Gated { gate, up, activation } = &self.weights {
             require(gate.matrix.rows == up.matrix.rows, "its gate does not fit")?;
-            require(self.cap.is_none(), "it has both a gate and a cap")?;
+            require(self.curve.is_none(), "it has both a gate and a curve")?;
             activation.check()?;
         }
-        require(self.cap.is_none_or(|cap| cap > 0.0), "its cap is not positive")?;
+        if let Some(Curve::Cap(cap)) = self.curve {
+            require(cap > 0.0, "its cap is not positive")?;
+        }
         require(self.weights.width() > 0, "it has no weights")?;
         Ok(self.weights.width())
     }
@@ -159,7 +191,7 @@ impl Shape for Project {
             note(self.norm.is_some(), "norm"),
             note(self.weights.parts().iter().any(|part| part.bias.is_some()), "bias"),
             note(matches!(self.weights, Weights::Gated { .. }), "gated activation"),
-            note(self.cap.is_some(), "soft cap"),
+            self.curve.map_or("", Curve::name).to_owned(),
             note(self.accumulate, "residual add"),
         ]
     }

@@ -79,5 +79,8 @@ fn advance(op: &DeltaNet, state: &mut State, x: &[f32]) -> Vec<f32> {
         });
         output.extend(normalized(Some(&op.norm), &recalled.collect::<Vec<_>>()));
     }
-    output.iter().zip(gates).map(|(&y, &gate)| Activation::Silu.apply(gate, y)).collect()
+    let gated = |(&y, &gate): (&f32, &f32)| {
+        if op.sigmoid_gate { y * sigmoid(gate) } else { Activation::Silu.apply(gate, y) }
+    };
+    output.iter().zip(gates).map(gated).collect()
 }

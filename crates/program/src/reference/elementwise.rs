@@ -1,27 +1,26 @@
 //! The definitions of the small ops.
 
-use super::{Vectors, gated, normalized};
-use crate::{Embed, Gate, Mix, Permute, Term, WeightError, host::Span};
+use super::{Vectors, gated, normalized, tokens};
+use crate::{Embed, Gate, Mix, Permute, StandIn, Term, WeightError, host::Span};
 
 pub(super) fn embed(
     op: &Embed,
     spans: &[Span<'_>],
     is_first: bool,
 ) -> Result<Vectors, WeightError> {
-    let mut vectors = Vectors::new();
-    for span in spans {
-        let first = vectors.len();
-        for &token in &span.tokens {
-            let row = op.table.decode(token as usize..token as usize + 1)?;
-            vectors.push(row.iter().map(|x| x * op.scale).collect());
+    let vector = |(span, index): (&Span<'_>, usize)| {
+        if let Some(vector) = span.stand_in(index).filter(|_| is_first) {
+            return Ok(vector[..op.table.columns].to_vec());
         }
-        for embedding in span.embeddings.iter().filter(|_| is_first) {
-            for (index, vector) in embedding.vectors.chunks(op.table.columns).enumerate() {
-                vectors[first + embedding.start + index] = vector.to_vec();
-            }
-        }
-    }
-    Ok(vectors)
+        let token = span.tokens[index] as usize;
+        Ok(op.table.decode(token..token + 1)?.iter().map(|x| x * op.scale).collect())
+    };
+    tokens(spans).map(vector).collect()
+}
+
+pub(super) fn stand_in(op: &StandIn, spans: &[Span<'_>], width: usize) -> Vectors {
+    let part = |vector: &[f32]| vector[op.start..][..width].to_vec();
+    tokens(spans).map(|(span, index)| span.stand_in(index).map_or(vec![0.0; width], part)).collect()
 }
 
 pub(super) fn mix(op: &Mix, values: &[Vectors]) -> Vectors {

@@ -6,13 +6,16 @@ mod elementwise;
 mod experts;
 mod project;
 mod sample;
+mod scaling;
+mod streams;
+mod vision;
 
 use std::collections::HashMap;
 
-use crate::host::{self, HostBackend, Kernels, Span};
+use crate::host::{self, HostBackend, HostEncoder, Kernels, Span, Trails};
 use crate::{
-    Activation, Backend, BackendError, Capacity, Device, Footprint, Keys, LoadProgress, Noise,
-    Norm, Op, PAGE_TOKENS, Program, Sampling, TokenId, Value,
+    Activation, Backend, BackendError, Capacity, Device, Encoder, Footprint, Keys, LoadProgress,
+    Noise, Norm, Op, PAGE_TOKENS, Patches, Program, Sampling, TokenId, Tower, Value,
 };
 pub use experts::route;
 pub use sample::{draw, log_sum_exp};
@@ -43,6 +46,7 @@ impl Device for Reference {
             prompt_tokens: 256,
             outputs: 256,
             queued_steps: 2,
+            experts: None,
         }
     }
 
@@ -56,11 +60,20 @@ impl Device for Reference {
         capacity: &Capacity,
         _: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>, BackendError> {
-        let interpreter = |program: &Program, _: &Capacity| {
-            let (caches, states) = program.ops().iter().map(|_| Default::default()).collect();
-            Ok(Interpreter { program: program.clone(), caches, states, values: Vec::new() })
-        };
+        let interpreter = |program: &Program, _: &Capacity| Ok(Interpreter::new(program));
         Ok(Box::new(HostBackend::load(program, capacity, interpreter)?))
+    }
+
+    fn tower_footprint(&self, tower: &Tower) -> Result<u64, BackendError> {
+        Ok(footprint(tower.program(), &host::tower_capacity(tower)).page * tower.pages() as u64)
+    }
+
+    fn load_tower(
+        &self,
+        tower: &Tower,
+        _: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Encoder>, BackendError> {
+        Ok(Box::new(HostEncoder::new(Interpreter::new(tower.program()), tower)))
     }
 }
 
@@ -89,32 +102,76 @@ fn footprint(program: &Program, capacity: &Capacity) -> Footprint {
 struct Interpreter {
     program: Program,
     /// One for each op.
-    caches: Vec<attention::Cache>,
-    /// For each op, by slot or snapshot.
-    states: Vec<HashMap<usize, delta_net::States>>,
+    memories: Vec<Memory>,
     /// Those of the last forward pass.
     values: Vec<Vectors>,
+}
+
+/// What an op may keep between passes. Each uses one field at most.
+#[derive(Default)]
+struct Memory {
+    cache: attention::Cache,
+    /// By slot or snapshot.
+    states: HashMap<usize, delta_net::States>,
+    shares: Trails<f32>,
+    tokens: Trails<TokenId>,
+}
+
+impl Interpreter {
+    fn new(program: &Program) -> Self {
+        let memory = |op: &Op| match op {
+            Op::Infuse(op) => {
+                Memory { shares: Trails::new(op.channels(), op.memory()), ..Memory::default() }
+            }
+            Op::Ngrams(op) => Memory { tokens: Trails::of_tokens(op), ..Memory::default() },
+            _ => Memory::default(),
+        };
+        let memories = program.ops().iter().map(memory).collect();
+        Self { program: program.clone(), memories, values: Vec::new() }
+    }
 }
 
 impl Kernels for Interpreter {
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
         let mut values = vec![Vectors::new(); self.program.widths().len()];
+        let no_patches = Patches::default();
+        let patches = spans.first().and_then(|span| span.patches).unwrap_or(&no_patches);
         for (index, op) in self.program.ops().iter().enumerate() {
+            let (memory, width) = (&mut self.memories[index], self.program.widths()[op.output().0]);
             let mut result = match op {
                 Op::Embed(op) => elementwise::embed(op, spans, index == 0)?,
                 Op::Project(op) => project::project(op, &values[op.input.0])?,
                 Op::Attention(op) => {
                     let owner = if let Keys::SharedWith(owner) = op.keys { owner } else { index };
-                    attention::attend(op, spans, &values[op.input.0], &mut self.caches[owner])
+                    attention::attend(
+                        op,
+                        spans,
+                        &values[op.input.0],
+                        &mut self.memories[owner].cache,
+                    )
                 }
                 Op::DeltaNet(op) => {
-                    delta_net::recur(op, spans, &values[op.input.0], &mut self.states[index])
+                    delta_net::recur(op, spans, &values[op.input.0], &mut memory.states)
                 }
                 Op::Experts(op) => experts::mixture(op, &values[op.input.0], &values[op.scores.0])?,
                 Op::Mix(op) => elementwise::mix(op, &values),
-                Op::Gate(op) => elementwise::gate(op, &values, self.program.widths()[op.output.0]),
+                Op::Gate(op) => elementwise::gate(op, &values, width),
                 Op::Permute(op) => elementwise::permute(op, &values[op.input.0]),
                 Op::Select(op) => elementwise::select(spans, &values[op.input.0]),
+                Op::StandIn(op) => elementwise::stand_in(op, spans, width),
+                Op::Normalize(op) => scaling::normalize(op, &values[op.input.0]),
+                Op::Adjust(op) => scaling::adjust(op, &values[op.input.0]),
+                Op::Blend(op) => streams::blend(op, &values, width),
+                Op::Spread(op) => streams::spread(op, &values),
+                Op::Infuse(op) => streams::infuse(op, spans, &values, &mut memory.shares),
+                Op::Ngrams(op) => {
+                    let rows = spans.iter().map(|span| memory.tokens.look_up(op, span));
+                    let rows = rows.collect::<Result<Vectors, _>>()?.concat();
+                    rows.chunks(width).map(<[f32]>::to_vec).collect()
+                }
+                Op::Pixels(op) => vision::pixels(op, patches, width),
+                Op::Locate(op) => vision::locate(op, patches)?,
+                Op::Pool(op) => vision::pool(op, &values[op.input.0]),
             };
             let output = &mut values[op.output().0];
             if op.accumulates() {
@@ -136,7 +193,9 @@ impl Kernels for Interpreter {
     }
 
     fn copy_state(&mut self, from: usize, to: usize) {
-        for states in &mut self.states {
+        for Memory { states, shares, tokens, .. } in &mut self.memories {
+            shares.copy(from, to);
+            tokens.copy(from, to);
             states.insert(to, states.get(&from).cloned().unwrap_or_default());
         }
     }
@@ -150,6 +209,11 @@ impl Kernels for Interpreter {
     }
 }
 
+/// Each token's span, and its index there.
+fn tokens<'a>(spans: &'a [Span<'a>]) -> impl Iterator<Item = (&'a Span<'a>, usize)> {
+    spans.iter().flat_map(|span| (0..span.tokens.len()).map(move |index| (span, index)))
+}
+
 fn sigmoid(x: f32) -> f32 {
     (1.0 + (-x).exp()).recip()
 }
@@ -159,9 +223,16 @@ fn gated(activation: Activation, gate: &[f32], up: &[f32]) -> Vec<f32> {
 }
 
 pub(crate) fn normalized(norm: Option<&Norm>, x: &[f32]) -> Vec<f32> {
-    let Some(norm) = norm else { return x.to_vec() };
-    let root = (dot(x, x) / x.len() as f32 + norm.epsilon).sqrt();
-    x.iter().zip(&norm.weight).map(|(x, weight)| x / root * weight).collect()
+    norm.map_or_else(|| x.to_vec(), |norm| normalized_runs(norm, x.len(), x))
+}
+
+/// Each `run` of elements has its own root, and each element its own weight.
+fn normalized_runs(norm: &Norm, run: usize, x: &[f32]) -> Vec<f32> {
+    let scaled = x.chunks(run).flat_map(|x| {
+        let root = (dot(x, x) / run as f32 + norm.epsilon).sqrt();
+        x.iter().map(move |x| x / root)
+    });
+    scaled.zip(&norm.weight).map(|(x, weight)| x * weight).collect()
 }
 
 /// Eight running sums, so that the compiler may use vectors and real models stay within reach.

@@ -19,10 +19,8 @@ pub(super) fn project(op: &Project, input: &Vectors) -> Result<Vectors, WeightEr
             .iter_mut()
             .for_each(|y| *y = gated(activation, &y[..y.len() / 2], &y[y.len() / 2..]));
     }
-    if let Some(cap) = op.cap {
-        // Subtracting `y` from itself keeps an overflow from passing as the cap.
-        #[expect(clippy::eq_op)]
-        output.iter_mut().flatten().for_each(|y| *y = cap * (*y / cap).tanh() + (*y - *y));
+    if let Some(curve) = op.curve {
+        output.iter_mut().flatten().for_each(|y| *y = curve.apply(*y));
     }
     Ok(output)
 }

@@ -94,7 +94,10 @@ pub fn activations_and_caps(device: &dyn Device, tolerance: f32) {
     });
     let head = Weights::Stacked(vec![seeded.linear(331, WIDTH, TWO_LEVEL6, true)]);
     let capped = Chain::plain(WIDTH).select().then(head.width(), |input, output| {
-        Op::Project(Project { cap: Some(1.5), ..Project::new(input, head, output) })
+        Op::Project(Project {
+            curve: Some(volano_program::Curve::Cap(1.5)),
+            ..Project::new(input, head, output)
+        })
     });
     let cases = gated.into_iter().chain([capped]);
     check(device, tolerance, cases.map(|chain| Case { batches: batches::few(), ..chain.case() }));
