@@ -150,7 +150,7 @@ impl<'a> Decoder<'a> {
         self.predict(config.positive("final_logit_softcapping")?.map(|cap: f64| cap as f32))?;
         let Self { family, context, draft_head, .. } = self;
         let (parameters, program) = (self.modules.finish()?, self.program.finish()?);
-        Ok(Model { program, draft_head, family: family.name, context, parameters })
+        Ok(Model { program, draft_head, vision: None, family: family.name, context, parameters })
     }
 
     /// If the weights' columns are out of order, this first puts the input in the same order.

@@ -10,8 +10,8 @@ mod settings;
 
 use std::{path::PathBuf, sync::Arc};
 
-use volano_checkpoint::{Checkpoint, CheckpointError, Config};
-use volano_program::{Program, ProgramError};
+use volano_checkpoint::{Checkpoint, CheckpointError, Config, ImageFormat};
+use volano_program::{Program, ProgramError, Tower};
 
 use families::Family;
 
@@ -23,12 +23,23 @@ pub struct Model {
     /// The program of a [`volano_program::Drafter::Head`], if the checkpoint has one, or why that
     /// cannot be used.
     pub draft_head: Option<Result<Program, Arc<ModelError>>>,
+    /// How it sees images, if its family does, or why this checkpoint cannot.
+    pub vision: Option<Result<Vision, Arc<ModelError>>>,
     /// Its `model_type` in transformers.
     pub family: &'static str,
     /// The longest sequence that it was trained for.
     pub context: usize,
     /// The weights of its text model, with tied ones counted once.
     pub parameters: usize,
+}
+
+/// What a model needs to see images.
+#[derive(Clone, Debug)]
+pub struct Vision {
+    /// Its vectors are as wide as [`Program::embedding_width`].
+    pub tower: Tower,
+    /// How images are prepared for it.
+    pub format: ImageFormat,
 }
 
 /// A checkpoint is not a model that Volano can run.
