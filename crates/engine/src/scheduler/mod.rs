@@ -136,7 +136,6 @@ impl Scheduler {
             window_pages: self.cache.window_pages.held(),
             snapshots: self.cache.snapshots.held(),
             queued_steps: self.queued.len(),
-            experts: None,
         }
     }
 
