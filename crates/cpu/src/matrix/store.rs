@@ -38,8 +38,8 @@ impl<C: Core> Layout<C> {
         let mut layout = Self { places: Vec::new(), indices: HashMap::new(), bytes: 0 };
         for op in program.ops() {
             match op {
-                // An embedding reads its few rows from their source.
-                Op::Embed(_) => {}
+                // A table's few rows are read from their source.
+                Op::Embed(_) | Op::Ngrams(_) | Op::Locate(_) => {}
                 Op::Experts(op) => {
                     for (weights, experts) in feed_forwards(op) {
                         weights

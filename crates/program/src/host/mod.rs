@@ -32,6 +32,12 @@ pub trait Kernels: Send {
         Vec::new()
     }
 
+    /// The slots for whose tokens the last forward pass could not read some weights. It goes on
+    /// without them, and their rows end in [`Fault::Unreadable`].
+    fn unreadable(&self) -> &[usize] {
+        &[]
+    }
+
     /// What each op took in the last forward pass, or nothing if they were not timed.
     fn op_times(&self) -> &[Duration] {
         &[]
@@ -192,9 +198,13 @@ impl<K: Kernels> HostBackend<K> {
                 unread = rest;
                 let mask =
                     |draft| masks.iter().find(|mask| (mask.row, mask.draft) == (index, draft));
-                let mut sampler =
-                    Sampler { kernels: &mut self.kernels, scores: &mut self.scores, slot };
-                sampler.row(&row.input, logits.chunks(vocabulary), mask)
+                if self.kernels.unreadable().contains(&(row.slot.0 as usize)) {
+                    Err(Fault::Unreadable)
+                } else {
+                    let mut sampler =
+                        Sampler { kernels: &mut self.kernels, scores: &mut self.scores, slot };
+                    sampler.row(&row.input, logits.chunks(vocabulary), mask)
+                }
             } else {
                 ran.map(|_| Vec::new())
             };

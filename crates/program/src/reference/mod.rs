@@ -105,6 +105,7 @@ struct Interpreter {
     memories: Vec<Memory>,
     /// Those of the last forward pass.
     values: Vec<Vectors>,
+    unreadable: Vec<usize>,
 }
 
 /// What an op may keep between passes. Each uses one field at most.
@@ -127,13 +128,14 @@ impl Interpreter {
             _ => Memory::default(),
         };
         let memories = program.ops().iter().map(memory).collect();
-        Self { program: program.clone(), memories, values: Vec::new() }
+        Self { program: program.clone(), memories, values: Vec::new(), unreadable: Vec::new() }
     }
 }
 
 impl Kernels for Interpreter {
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
         let mut values = vec![Vectors::new(); self.program.widths().len()];
+        self.unreadable.clear();
         let no_patches = Patches::default();
         let patches = spans.first().and_then(|span| span.patches).unwrap_or(&no_patches);
         for (index, op) in self.program.ops().iter().enumerate() {
@@ -165,8 +167,13 @@ impl Kernels for Interpreter {
                 Op::Spread(op) => streams::spread(op, &values),
                 Op::Infuse(op) => streams::infuse(op, spans, &values, &mut memory.shares),
                 Op::Ngrams(op) => {
-                    let rows = spans.iter().map(|span| memory.tokens.look_up(op, span));
-                    let rows = rows.collect::<Result<Vectors, _>>()?.concat();
+                    let rows = spans.iter().flat_map(|span| {
+                        memory.tokens.look_up(op, span).unwrap_or_else(|_| {
+                            self.unreadable.push(span.slot);
+                            vec![0.0; span.tokens.len() * width]
+                        })
+                    });
+                    let rows: Vec<f32> = rows.collect();
                     rows.chunks(width).map(<[f32]>::to_vec).collect()
                 }
                 Op::Pixels(op) => vision::pixels(op, patches, width),
@@ -190,6 +197,10 @@ impl Kernels for Interpreter {
 
     fn vectors(&self, value: Value) -> Vec<&[f32]> {
         self.values[value.0].iter().map(Vec::as_slice).collect()
+    }
+
+    fn unreadable(&self) -> &[usize] {
+        &self.unreadable
     }
 
     fn copy_state(&mut self, from: usize, to: usize) {
