@@ -27,6 +27,18 @@ struct Gelu {
   INLINE float operator()(float gate, float up) const { return damped(gate, 1.5957692f * fmaf(0.044715f * gate, gate * gate, gate)) * up; }
 };
 
+// A gated activation whose partner is 1, of `factor` times the product.
+template <class Gated> struct Alone {
+  static constexpr bool GATED = false;
+  float factor = 1.f;
+  INLINE float operator()(float x) const { return Gated{}(factor * x, 1.f); }
+};
+
+struct ExactGelu {
+  static constexpr bool GATED = false;
+  INLINE float operator()(float x) const { return 0.5f * x * (1.f + erff(x * 0.70710678f)); }
+};
+
 struct ClampedSilu {
   static constexpr bool GATED = true;
   float limit, slope;

@@ -94,8 +94,7 @@ pub(crate) fn store(
         let writers =
             program.ops().iter().enumerate().filter(|(_, op)| op.output() == Value(index));
         let tokens = writers.map(|(op, _)| tokens(op)).max().unwrap_or(0);
-        let is_operand =
-            width.is_multiple_of(SPAN_COLUMNS) && only_feeds_products(program, Value(index));
+        let is_operand = only_feeds_products(program, Value(index));
         let form = if is_operand { Form::Operand } else { Form::Floats };
         Stored {
             address: resources.region(Region::Scratch(form.bytes(width, tokens))),
@@ -109,8 +108,14 @@ pub(crate) fn store(
 /// Such a value is written as an operand straight away, which saves a kernel.
 fn only_feeds_products(program: &Program, value: Value) -> bool {
     let writes_operands = |op: &Op| match op {
-        Op::Attention(_) | Op::DeltaNet(_) | Op::Gate(_) => true,
-        Op::Project(op) => matches!(op.weights, Weights::Gated { .. }) && !op.accumulate,
+        // These write no padding.
+        Op::Attention(_) | Op::DeltaNet(_) => {
+            program.widths()[value.0].is_multiple_of(SPAN_COLUMNS)
+        }
+        Op::Gate(_) => true,
+        Op::Project(op) => {
+            (op.curve.is_some() || matches!(op.weights, Weights::Gated { .. })) && !op.accumulate
+        }
         _ => false,
     };
     let reads_operands =

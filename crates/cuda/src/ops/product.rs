@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use volano_program::{Activation, Kind, Linear};
+use volano_program::{Activation, Curve, Kind, Linear};
 
 use super::geometry::{Geometry, MAX_WARPS, piece_spans};
 use super::{Lowered, Lowering, elementwise};
@@ -17,7 +17,7 @@ use crate::values::{Form, Sink, Stored};
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Finish {
     Plain,
-    Capped(f32),
+    Curved(Curve),
     /// The two parts are a gate and its partner.
     Gated(Activation),
 }
@@ -28,7 +28,10 @@ impl fmt::Display for Finish {
         let float = |number: f32| format!("__uint_as_float({}u)", number.to_bits());
         match *self {
             Self::Plain => f.write_str("Plain{}"),
-            Self::Capped(cap) => write!(f, "Capped{{{}}}", float(cap)),
+            Self::Curved(Curve::Cap(cap)) => write!(f, "Capped{{{}}}", float(cap)),
+            Self::Curved(Curve::Silu(factor)) => write!(f, "Alone<Silu>{{{}}}", float(factor)),
+            Self::Curved(Curve::Gelu) => f.write_str("Alone<Gelu>{}"),
+            Self::Curved(Curve::ExactGelu) => f.write_str("ExactGelu{}"),
             Self::Gated(Activation::Silu) => f.write_str("Silu{}"),
             Self::Gated(Activation::Gelu) => f.write_str("Gelu{}"),
             Self::Gated(Activation::ClampedSilu { limit, slope }) => {
@@ -195,14 +198,14 @@ fn place(recipe: &Recipe<'_>, lowering: &mut Lowering<'_>) -> Segments {
     let mut first_output = 0;
     for parts in recipe.parts.chunk_by(|a, b| a.matrix.encoding == b.matrix.encoding) {
         let matrices = parts.iter().map(|part| part.matrix.clone()).collect();
-        let tiles = match (recipe.finish, output.form) {
-            // An operand's padding may hold anything, so it is written too.
-            (Finish::Gated(_), Form::Operand) => {
-                Tiles::interleaved(matrices, experts, output.stride())
-            }
-            (Finish::Gated(_), Form::Floats) => Tiles::interleaved(matrices, experts, output.width),
+        let mut tiles = match recipe.finish {
+            Finish::Gated(_) => Tiles::interleaved(matrices, experts),
             _ => Tiles::stacked(matrices, experts),
         };
+        // An operand's padding may hold anything, so it is written too.
+        if output.form == Form::Operand && first_output + tiles.outputs == output.width {
+            tiles.outputs = output.stride() - first_output;
+        }
         let weights = resources.tiles(&tiles);
         let biases: Vec<_> = parts.iter().map(|part| part.bias.as_deref()).collect();
         let biases =

@@ -1,6 +1,6 @@
 //! Lowers [`Project`].
 
-use volano_program::{Curve, Kind, Project, Weights};
+use volano_program::{Kind, Project, Weights};
 
 use super::geometry::{Narrow, normalizer_warps};
 use super::product::{Finish, Product, Recipe, WaitsFor};
@@ -41,10 +41,7 @@ impl Projection {
         }
         let finish = match op.weights {
             Weights::Gated { activation, .. } => Finish::Gated(activation),
-            Weights::Stacked(_) => match op.curve {
-                Some(Curve::Cap(cap)) => Finish::Capped(cap),
-                _ => Finish::Plain,
-            },
+            Weights::Stacked(_) => op.curve.map_or(Finish::Plain, Finish::Curved),
         };
         let sink = Sink { value: lowering.value(op.output), accumulates: op.accumulate };
         let recipe = Recipe {

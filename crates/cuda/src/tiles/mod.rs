@@ -62,7 +62,8 @@ impl Tiles {
     }
 
     /// The first of two matrices in the upper half of each tile, and the second in the lower.
-    pub fn interleaved(matrices: Vec<Matrix>, experts: usize, outputs: usize) -> Self {
+    pub fn interleaved(matrices: Vec<Matrix>, experts: usize) -> Self {
+        let outputs = matrices[0].rows / experts;
         Self { is_interleaved: true, outputs, ..Self::stacked(matrices, experts) }
     }
 
