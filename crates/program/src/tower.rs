@@ -81,7 +81,8 @@ impl Tiling {
 }
 
 impl Places {
-    pub(crate) fn rows(self) -> usize {
+    /// Those of the table.
+    pub fn rows(self) -> usize {
         match self {
             Self::Stretched { side } => side.saturating_mul(side),
             Self::Axes { length } => length.saturating_mul(2),

@@ -5,6 +5,7 @@
 
 mod decoder;
 mod drafters;
+mod encoder;
 mod faults;
 mod models;
 mod ops;
@@ -17,25 +18,32 @@ mod scripted;
 mod seeded;
 mod state;
 mod token_loop;
+mod tower;
 
-pub use decoder::{Decoder, DeltaShape, ExpertShape};
+pub use decoder::{Decoder, DeltaShape, ExpertShape, StreamShape};
 pub use drafters::{drafts_of_a_model, looked_up_drafts};
+pub use encoder::{tower_at_published_width, towers};
 pub use faults::{faults_stay_in_their_row, malformed_input_is_refused};
-pub use models::{hybrid_model, sparse_model, windowed_model};
+pub use models::{hybrid_model, indexed_model, sparse_model, windowed_model};
 pub use ops::{
     activations_and_caps,
-    attention::{attention, attention_variants},
+    attention::{attention, attention_variants, attention_with_images},
     awkward_shapes,
     delta_net::delta_net,
     elementwise::elementwise,
     encodings,
     experts::experts,
-    fused_projections, whole_model, whole_stateful_model,
+    fused_projections,
+    indexer::indexer,
+    scaling::scaling,
+    streams::{ngrams, streams},
+    whole_model, whole_stateful_model,
 };
 pub use same_answer::{same_answer, same_answer_at_published_widths, same_answer_at_scale};
 pub use sampler::{draws_follow_the_softmax, sampler};
 pub use scripted::{Puppet, byte_tokens};
 pub use token_loop::{drafts, replay, steps_queued_ahead};
+pub use tower::TowerShape;
 
 /// Defines the suite's tests for a device. Attributes before `device` go on each of them.
 ///
@@ -63,6 +71,12 @@ macro_rules! backend_tests {
             elementwise($tolerance)
             delta_net($tolerance)
             experts($tolerance)
+            scaling($tolerance)
+            attention_with_images($tolerance)
+            towers($tolerance)
+            streams($tolerance)
+            ngrams($tolerance)
+            indexer($tolerance)
             whole_model($tolerance)
             whole_stateful_model($tolerance)
             sampler()
@@ -78,6 +92,7 @@ macro_rules! backend_tests {
             sparse_model()
             hybrid_model()
             windowed_model()
+            indexed_model()
         }
     };
     (@each $attributes:tt $device:expr; $($name:ident $arguments:tt)*) => {

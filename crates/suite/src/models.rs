@@ -22,6 +22,11 @@ pub fn hybrid_model(device: &dyn Device) {
     check_model(device, Decoder::hybrid(), check_copies);
 }
 
+/// So does the state of n-grams and infusions, and an indexer's choice is the token's alone.
+pub fn indexed_model(device: &dyn Device) {
+    check_model(device, Decoder::indexed(), check_copies);
+}
+
 /// A layer with a window needs no page behind it.
 pub fn windowed_model(device: &dyn Device) {
     check_model(device, Decoder::windowed(), check_pages_behind_the_window);

@@ -79,6 +79,11 @@ pub fn same_answer_at_published_widths(device: &dyn Device) {
         Decoder::llama_3_2_1b(2),
         Decoder::qwen3_30b_a3b(1),
         hybrid,
+        Decoder {
+            delta_net: hybrid.delta_net,
+            indexed_blocks: Some(100),
+            ..with_experts(32, Decoder::qwen3_8_flash_next(2))
+        },
         with_experts(8, Decoder::gpt_oss_20b(2)),
     ];
     same_answer_at_scale(device, &decoders);

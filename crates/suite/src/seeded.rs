@@ -4,8 +4,9 @@ use std::iter::repeat_with;
 
 use fastrand::Rng;
 use volano_program::{
-    Activation, Code, DeltaNet, Encoding, FeedForward, FloatType, Grouped, Linear, Matrix, Norm,
-    Offset, Rotary, Scale, TokenId, Value,
+    Activation, Code, Coordinates, DeltaNet, Embedding, Encoding, FeedForward, FloatType, Given,
+    Grouped, Indexer, Infuse, Kind, Linear, Matrix, NgramHead, Ngrams, Norm, Offset, Rotary, Scale,
+    Spread, TokenId, Value,
 };
 
 pub const F32: Encoding = Encoding::Float(FloatType::F32);
@@ -108,9 +109,82 @@ impl Seeded {
         op
     }
 
+    pub fn indexer(&mut self, heads: usize, width: usize, block: usize, kept: usize) -> Indexer {
+        Indexer {
+            heads,
+            width,
+            block,
+            kept,
+            query_norm: self.norm(width),
+            key_norm: self.norm(width),
+        }
+    }
+
+    /// For `count` streams of `width`.
+    pub fn spread(&mut self, input: Value, output: Value, count: usize, width: usize) -> Spread {
+        let weights = self.floats(count * count * width, ((count * width) as f32).sqrt().recip());
+        Spread { input, weights, epsilon: 1e-6, output }
+    }
+
+    /// For streams of `channels` in all.
+    pub fn infuse(&mut self, input: Value, output: Value, channels: usize) -> Infuse {
+        let [key_norm, stream_norm, share_norm] = [channels; 3].map(|width| self.norm(width));
+        let convolution = self.floats(4 * channels, 0.5);
+        Infuse { input, key_norm, stream_norm, share_norm, convolution, dilation: 3, output }
+    }
+
+    /// With `heads` for pairs of tokens and as many for triples, over more rows than memory holds.
+    pub fn ngrams(
+        &mut self,
+        output: Value,
+        heads: usize,
+        columns: usize,
+        encoding: Encoding,
+    ) -> Ngrams {
+        const ROWS: usize = 20_000_100;
+        let head = |index| NgramHead {
+            tokens: 2 + index / heads,
+            start: index * ROWS,
+            rows: ROWS - 2 * index - 1,
+        };
+        Ngrams {
+            table: Matrix::random(2 * heads * ROWS, columns, encoding, 1.0, self.0.u64(..)),
+            multipliers: repeat_with(|| self.0.i64(..) | 1).take(3).collect(),
+            heads: (0..2 * heads).map(head).collect(),
+            boundary: 3,
+            output,
+        }
+    }
+
+    /// For a prompt, runs of stand-ins: some long, some side by side, and some at either end.
+    pub fn images(&mut self, given: &Given, width: usize) -> Vec<Embedding> {
+        let (mut images, mut start) = (Vec::new(), 0);
+        while given.kind == Kind::Prompt && start < given.tokens.len() {
+            let length = [1, 6, 45, 140][self.0.usize(..4)].min(given.tokens.len() - start);
+            if self.0.u8(..4) > 0 {
+                images.push(Embedding { start, vectors: self.floats(length * width, 1.0).into() });
+            }
+            start += length;
+        }
+        images
+    }
+
+    /// Any for a prompt's first tokens, and any lag for the rest.
+    pub fn coordinates(&mut self, given: &Given) -> Coordinates {
+        let count =
+            if given.kind == Kind::Prompt { self.0.usize(..=given.tokens.len()) } else { 0 };
+        let listed = repeat_with(|| [(); 3].map(|()| self.0.u32(..300))).take(count).collect();
+        Coordinates { listed, lag: self.0.u32(..=given.position) }
+    }
+
     pub fn norm(&mut self, width: usize) -> Norm {
         Norm { weight: repeat_with(|| 0.5 + self.0.f32()).take(width).collect(), epsilon: 1e-6 }
     }
+}
+
+/// [`rotary`], with pairs that take the three axes in turn.
+pub fn three_axes(width: usize) -> Rotary {
+    Rotary { axes: (0..3).cycle().take(width / 2).collect(), ..rotary(width) }
 }
 
 /// The usual frequencies for turning the first `width` elements of a head.

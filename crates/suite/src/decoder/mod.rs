@@ -2,6 +2,7 @@
 
 mod build;
 mod published;
+mod streams;
 
 use volano_program::{Activation, Encoding};
 
@@ -50,6 +51,16 @@ pub struct Decoder {
     pub experts: Option<ExpertShape>,
     /// If set, this takes the place of attention in most layers.
     pub delta_net: Option<DeltaShape>,
+    /// If set, these take the place of the one residual stream.
+    pub streams: Option<StreamShape>,
+    /// If set, attention has an indexer, which keeps this many blocks of four.
+    pub indexed_blocks: Option<usize>,
+    /// Whether rotation goes by three axes.
+    pub three_axes: bool,
+    /// Whether an image's tokens see each other both ways.
+    pub both_ways: bool,
+    /// How many of the first layers each add another part of an image's vectors.
+    pub deep_stack: usize,
     /// Picks the weights.
     pub seed: u64,
 }
@@ -88,6 +99,19 @@ pub struct DeltaShape {
     pub attention_every: usize,
 }
 
+/// The shape of gated residual streams, and of the n-grams that the second layer adds to them.
+#[derive(Clone, Copy, Debug)]
+pub struct StreamShape {
+    /// Streams.
+    pub count: usize,
+    /// Elements of the bottleneck that their gates come from.
+    pub rank: usize,
+    /// Heads for pairs of tokens, and as many for triples.
+    pub ngram_heads: usize,
+    /// Elements of each.
+    pub ngram_width: usize,
+}
+
 impl ExpertShape {
     /// Routed experts with SiLU, and nothing else.
     pub const fn new(count: usize, chosen: usize, inner_width: usize) -> Self {
@@ -116,6 +140,11 @@ impl Default for Decoder {
             gated_attention: false,
             experts: None,
             delta_net: None,
+            streams: None,
+            indexed_blocks: None,
+            three_axes: false,
+            both_ways: false,
+            deep_stack: 0,
             qk_norms: false,
             biases: false,
             tied: false,
@@ -150,6 +179,12 @@ impl Decoder {
             attention_every: 2,
         };
         Self { layers: 3, delta_net: Some(shape), gated_attention: true, ..Self::default() }
+    }
+
+    /// A tiny hybrid with gated streams, n-grams and an indexer.
+    pub fn indexed() -> Self {
+        let streams = StreamShape { count: 3, rank: 32, ngram_heads: 1, ngram_width: 32 };
+        Self { layers: 2, streams: Some(streams), indexed_blocks: Some(5), ..Self::hybrid() }
     }
 
     /// A tiny model that uses both pools of pages.

@@ -1,8 +1,8 @@
 //! The shapes of well-known models, in the encodings of their commonest downloads.
 
-use volano_program::Activation;
+use volano_program::{Activation, Encoding, Grouped};
 
-use super::{Decoder, DeltaShape, ExpertShape};
+use super::{Decoder, DeltaShape, ExpertShape, StreamShape};
 use crate::seeded::{BF16, FP4, INT8, TWO_LEVEL4, TWO_LEVEL6};
 
 impl Decoder {
@@ -88,6 +88,26 @@ impl Decoder {
             experts: Some(experts),
             delta_net: Some(delta_net),
             ..Self::q4_k_m(layers)
+        }
+    }
+
+    /// Qwen3.8-Flash-Next, which has 48 layers, in four bits where its widths allow blocks of 256.
+    pub fn qwen3_8_flash_next(layers: usize) -> Self {
+        let older = Self::qwen3_5_35b_a3b(layers);
+        let int4 = Encoding::Grouped(Grouped::symmetric(4));
+        Self {
+            width: 2560,
+            heads: 24,
+            experts: Some(ExpertShape {
+                shared: Some((640, int4)),
+                ..ExpertShape::new(512, 10, 640)
+            }),
+            down_encoding: Some(int4),
+            delta_net: older.delta_net.map(|shape| DeltaShape { value_heads: 48, ..shape }),
+            streams: Some(StreamShape { count: 4, rank: 320, ngram_heads: 8, ngram_width: 160 }),
+            indexed_blocks: Some(512),
+            three_axes: true,
+            ..older
         }
     }
 

@@ -3,7 +3,7 @@
 use volano_program::{Attention, Device, Keys, Matrix, Op, Rotary, Value};
 
 use super::{Case, Chain, batches, check};
-use crate::seeded::{F32, Seeded, rotary};
+use crate::seeded::{F32, Seeded, rotary, three_axes};
 
 /// Attention in many shapes, over scattered pages, with contexts long enough to be split.
 pub fn attention(device: &dyn Device, tolerance: f32) {
@@ -72,15 +72,27 @@ pub fn attention_variants(device: &dyn Device, tolerance: f32) {
     );
 }
 
-fn plain(heads: usize, kv_heads: usize, head_width: usize) -> Attention {
+/// Three axes, text that lags behind its positions, and images whose tokens see each other.
+pub fn attention_with_images(device: &dyn Device, tolerance: f32) {
+    let ops = [
+        Attention { rotary: three_axes(128), ..plain(8, 2, 128) },
+        Attention { rotary: three_axes(64), gated: true, ..plain(4, 1, 256) },
+        Attention { both_ways: true, ..plain(4, 2, 64) },
+        Attention { both_ways: true, window: Some(37), ..plain(2, 1, 256) },
+    ];
+    check(device, tolerance, ops.map(|op| Case { images: true, ..case(start(op), 0) }));
+}
+
+pub(super) fn plain(heads: usize, kv_heads: usize, head_width: usize) -> Attention {
     Attention::new(Value(0), Value(1), heads, kv_heads, head_width, rotary(head_width))
 }
 
-fn input_width(op: &Attention) -> usize {
-    (op.heads_before()[2] + usize::from(op.gated) * op.heads) * op.head_width
+pub(super) fn input_width(op: &Attention) -> usize {
+    op.indexer_start()
+        + op.indexer.as_ref().map_or(0, |indexer| (indexer.heads + 1) * indexer.width)
 }
 
-fn start(op: Attention) -> Chain {
+pub(super) fn start(op: Attention) -> Chain {
     Chain::plain(input_width(&op)).then(op.heads * op.head_width, |input, output| {
         Op::Attention(Attention { input, output, ..op })
     })

@@ -35,8 +35,13 @@ impl Chain {
 
     /// A second table's rows, beside the chain.
     pub fn look_up(&mut self, table: Matrix, scale: f32) -> Value {
-        let output = self.builder.value(table.columns);
-        self.builder.push(Op::Embed(Embed { table, scale, output }));
+        self.beside(table.columns, |output| Op::Embed(Embed { table, scale, output }))
+    }
+
+    /// The output of an op that reads no value, beside the chain.
+    pub fn beside(&mut self, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
+        let output = self.builder.value(width);
+        self.builder.push(op(output));
         output
     }
 

@@ -3,7 +3,8 @@
 use std::{fmt, iter::repeat_with};
 
 use volano_program::{
-    Device, Embedding, Fault, Given, Op, Output, Program, TokenId, reference::Reference,
+    Coordinates, Device, Embedding, Fault, Given, Op, Output, Program, Row, TokenId,
+    reference::Reference,
 };
 
 use super::batches::{self, Batch, Share};
@@ -20,6 +21,10 @@ pub struct Case {
     pub magnitudes: &'static [f32],
     /// Whether the output includes the input, which then must not hide the error of the rest.
     pub residual: bool,
+    /// Whether prompts have runs of stand-ins, and tokens have coordinates of their own.
+    pub images: bool,
+    /// The share of all tokens that may be wrong, where rounding can rightly change a choice.
+    pub outliers: f32,
     pub batches: Vec<Batch>,
 }
 
@@ -34,7 +39,7 @@ struct Origin {
 impl Case {
     pub fn new(program: Program) -> Self {
         let batches = if program.is_recurrent() { batches::aligned() } else { batches::usual(0) };
-        Self { program, magnitudes: &[1.0], residual: false, batches }
+        Self { program, magnitudes: &[1.0], residual: false, images: false, outliers: 0.0, batches }
     }
 
     pub fn compare(&self, device: &dyn Device, tolerance: f32, report: &mut Report) -> Checked {
@@ -53,6 +58,7 @@ impl Case {
 
         let (seeded, dealt) = (&mut Seeded::new(0), &mut 0);
         let (mut largest, mut failures) = (0_f32, Vec::new());
+        let (mut wrong, mut compared) = (0, 0);
         for (number, batch) in self.batches.iter().enumerate() {
             let (mut rows, mut origins) = (Vec::new(), Vec::new());
             for (row, (share, (seat, position))) in batch.iter().zip(&mut seats).enumerate() {
@@ -64,7 +70,9 @@ impl Case {
                     Origin { row, position: *position + index, vector }
                 }));
                 rigs[1].slide(seat, *position..*position + share.tokens);
-                rows.push(seat.row(given));
+                let coordinates =
+                    if self.images { seeded.coordinates(&given) } else { Coordinates::default() };
+                rows.push(Row { coordinates, ..seat.row(given) });
                 *position += share.tokens;
             }
             let (got, outcomes) = rigs[0].observe(rows.clone())?;
@@ -73,6 +81,8 @@ impl Case {
             let errors = self.errors(&got, &expected, &origins).into_iter().zip(&origins);
             let errors: Vec<_> = errors.filter(|(_, origin)| !batch[origin.row].faulty).collect();
             largest = errors.iter().map(|error| error.0).fold(largest, f32::max);
+            wrong += errors.iter().filter(|error| error.0 > tolerance).count();
+            compared += errors.len();
             let faults: Vec<_> = outcomes.into_iter().map(Result::err).collect();
             let due: Vec<_> = batch.iter().map(|s| s.faulty.then_some(Fault::NotFinite)).collect();
             let misplaced = same("the fault of row", &faults, &due).err();
@@ -88,6 +98,9 @@ impl Case {
             }
         }
         println!("largest error {largest:.1e} in {self}");
+        if wrong as f32 <= self.outliers * compared as f32 {
+            failures.retain(|(error, _)| error.is_infinite());
+        }
         failures.sort_by(|a, b| b.0.total_cmp(&a.0));
         failures.into_iter().for_each(|(_, text)| report.fail(text));
         Ok(())
@@ -118,6 +131,9 @@ impl Case {
         if share.faulty && share.ids.is_none() {
             return embedded(given, vec![f32::NAN; share.tokens * width]);
         }
+        if self.images {
+            return Given { embeddings: seeded.images(&given, width), ..given };
+        }
         let replaced = (0..share.tokens).filter(|index| (position + index) % 5 != 1);
         let embeddings = replaced.filter_map(|start| {
             let magnitude =
@@ -130,12 +146,9 @@ impl Case {
     /// For each token, the length of its error over that of its expected output.
     fn errors(&self, got: &[f32], expected: &[f32], origins: &[Origin]) -> Vec<f32> {
         let width = self.program.vocabulary();
-        let zero = vec![0.0; width];
         let tokens = got.chunks(width).zip(expected.chunks(width)).zip(origins);
         let errors = tokens.map(|((got, expected), origin)| {
-            let base = origin.vector.as_ref().filter(|_| self.residual).unwrap_or(&zero);
-            let error = distance(got, expected) / distance(expected, base);
-            if error.is_nan() { f32::INFINITY } else { error as f32 }
+            relative_error(got, expected, origin.vector.as_deref().filter(|_| self.residual))
         });
         errors.collect()
     }
@@ -167,6 +180,12 @@ fn judge(errors: &[(f32, &Origin)], batch: &Batch, tolerance: f32) -> Option<(f3
             "{wrong} of {all} wrong, worst {error:.2e} at row {row}, position {position}, input {input}"
         ),
     ))
+}
+
+/// The length of the error over that of what is expected beyond `base`.
+pub fn relative_error(got: &[f32], expected: &[f32], base: Option<&[f32]>) -> f32 {
+    let error = distance(got, expected) / distance(expected, base.unwrap_or(&vec![0.0; got.len()]));
+    if error.is_nan() { f32::INFINITY } else { error as f32 }
 }
 
 fn distance(a: &[f32], b: &[f32]) -> f64 {

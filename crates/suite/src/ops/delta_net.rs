@@ -23,7 +23,12 @@ pub fn delta_net(device: &dyn Device, tolerance: f32) {
     let shapes = [([2, 4], [128, 128], false), ([2, 6], [32, 48], true), ([3, 3], [64, 32], false)];
     let cases = shapes.map(|(heads, widths, interleaved)| {
         let decay_rates = DECAY_RATES[..heads[1]].to_vec();
-        let op = DeltaNet { interleaved, decay_rates, ..seeded.delta_net(heads, widths) };
+        let op = DeltaNet {
+            interleaved,
+            sigmoid_gate: heads[1] == 3,
+            decay_rates,
+            ..seeded.delta_net(heads, widths)
+        };
         let chain = Chain::new(inputs(&op, seeded)).then(heads[1] * widths[1], |input, output| {
             Op::DeltaNet(DeltaNet { input, output, ..op })
         });

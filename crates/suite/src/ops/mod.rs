@@ -7,8 +7,11 @@ mod compare;
 pub mod delta_net;
 pub mod elementwise;
 pub mod experts;
+pub mod indexer;
+pub mod scaling;
+pub mod streams;
 
-use volano_program::{Activation, Device, Encoding, Linear, Matrix, Op, Project, Weights};
+use volano_program::{Activation, Curve, Device, Encoding, Linear, Matrix, Op, Project, Weights};
 
 use crate::{
     Decoder,
@@ -17,6 +20,7 @@ use crate::{
 };
 pub(crate) use chain::Chain;
 use compare::Case;
+pub(crate) use compare::relative_error;
 
 /// The sizes of input that a norm must cope with: plain, beyond f16, near its epsilon, and below.
 const EXTREMES: &[f32] = &[1.0, 1e5, 1e-3, 1e-5];
@@ -94,10 +98,7 @@ pub fn activations_and_caps(device: &dyn Device, tolerance: f32) {
     });
     let head = Weights::Stacked(vec![seeded.linear(331, WIDTH, TWO_LEVEL6, true)]);
     let capped = Chain::plain(WIDTH).select().then(head.width(), |input, output| {
-        Op::Project(Project {
-            curve: Some(volano_program::Curve::Cap(1.5)),
-            ..Project::new(input, head, output)
-        })
+        Op::Project(Project { curve: Some(Curve::Cap(1.5)), ..Project::new(input, head, output) })
     });
     let cases = gated.into_iter().chain([capped]);
     check(device, tolerance, cases.map(|chain| Case { batches: batches::few(), ..chain.case() }));
