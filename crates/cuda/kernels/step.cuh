@@ -1,15 +1,15 @@
-// A step and the slots, as the device sees them. `records.rs` has the same structs and describes them.
+// A step and the slots, as the device sees them. The program crate's `staging` describes these structs.
 #pragma once
 #include "common.cuh"
 
-enum Fault : u32 { NO_FAULT, NOT_FINITE, BAD_INDEX, NOTHING_ALLOWED };
+enum Fault : u32 { NO_FAULT, NOT_FINITE, BAD_INDEX, NOTHING_ALLOWED, UNREADABLE };
 
 struct alignas(16) Place {
   u32 token;
   int position;
   u32 pages[2], slot, output, stand_in, fed;
   int last_start;
-  u32 leads, drafted, unused;
+  u32 leads, drafted, ahead, coordinates[3], lag;
 
   INLINE bool idle() const { return position < 0; }
 };

@@ -3,16 +3,16 @@
 
 use std::collections::VecDeque;
 
+use volano_program::staging::{RowLog, Slot, TokenLog};
 use volano_program::{
     Backend, BackendError, Capacity, Holder, Mask, Outcome, Program, Sequence, SlotId, Step,
-    StepError, Timing, Token, TokenId,
+    StepError, Timing, TokenId,
 };
 
 use crate::driver::{Event, Pinned, Stream};
 use crate::graphs::{Graphs, Work};
 use crate::launch::Launch;
 use crate::loaded::{Loaded, Progress};
-use crate::records::{RowLog, Slot, TokenLog};
 use crate::resources::Address;
 use crate::staging::{self, Staged};
 use crate::{Cuda, CudaError};
@@ -214,7 +214,7 @@ impl Backend for CudaBackend {
         let (mut mailbox, staged) =
             self.unsampled.take().ok_or(StepError("no forward pass awaits sampling"))?;
         if !masks.is_empty() {
-            self.plan.sampler.stage_masks(&staged, masks, mailbox.masks.contents());
+            staged.stage_masks(masks, self.plan.sampler.mask_stride(), mailbox.masks.contents());
         }
         let launched = self
             .loaded
@@ -228,12 +228,7 @@ impl Backend for CudaBackend {
         let (mut mailbox, staged) =
             self.queued.pop_front().ok_or(StepError("no sampled step is queued"))?;
         mailbox.sampled.wait()?;
-        let tokens = mailbox.token_log.contents();
-        let outcomes =
-            staged.rows.into_iter().zip(mailbox.row_log.contents()).map(|(outputs, log)| {
-                Ok(tokens[outputs].iter().take(log.tokens()?).map(Token::from).collect())
-            });
-        let outcomes = outcomes.collect();
+        let outcomes = staged.outcomes(mailbox.row_log.contents(), mailbox.token_log.contents());
         self.free.push(mailbox);
         Ok(outcomes)
     }

@@ -2,11 +2,11 @@
 
 use std::{fmt::Display, fs, io::Write, path::Path};
 
+use volano_program::staging::{MAX_ADJUSTMENTS, Slot, TokenLog};
 use volano_program::{MAX_DRAFTS, PAGE_TOKENS, Sequence};
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::nvrtc::Nvrtc;
-use crate::records::{MAX_ADJUSTMENTS, Slot, TokenLog};
 use crate::{Chip, CudaError, values::OPERAND_SCALE};
 
 macro_rules! embed {

@@ -20,7 +20,6 @@ mod nvrtc;
 mod ops;
 mod pass;
 mod plan;
-mod records;
 mod resources;
 mod sampler;
 mod staging;

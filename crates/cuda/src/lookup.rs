@@ -1,6 +1,6 @@
 //! Drafts that are looked up in a sequence's own tokens.
 
-use volano_program::{Capacity, History, Sequence};
+use volano_program::{Capacity, History, Sequence, staging};
 
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
@@ -31,10 +31,7 @@ impl Lookup {
 
     /// Where a slot's ring is, and what it starts with.
     pub fn ring(&self, slot: usize, sequence: &Sequence) -> (Address, Vec<u32>) {
-        let mut ring = [&sequence.prompt[..], &sequence.reply].concat();
-        let dropped = ring.len().saturating_sub(self.reach);
-        ring.drain(..dropped);
-        ring.rotate_right(dropped % self.reach);
+        let ring = staging::ring(sequence, self.reach);
         (self.rings.plus(slot * self.reach * size_of::<u32>()), ring)
     }
 

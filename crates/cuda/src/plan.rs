@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
+use volano_program::staging::{Place, Slot};
 use volano_program::{BackendError, Capacity, Kind, Op, Program};
 
 use crate::drafting::Drafting;
 use crate::launch::{Argument, Launch, arguments};
 use crate::ops::{self, Lowered, Lowering};
 use crate::pass::Pass;
-use crate::records::{Place, Slot};
 use crate::resources::{Address, Region, Resources};
 use crate::sampler::Sampler;
 use crate::values::{self, Form, Stored};

@@ -1,7 +1,7 @@
 //! The two ends of the token loop: the kernel that feeds a step from the slots, and those that
 //! sample into them.
 
-use volano_program::{Capacity, Drafter, Mask, Program};
+use volano_program::{Capacity, Drafter, Program};
 
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
@@ -65,21 +65,6 @@ impl Sampler {
     /// Words for each output: one that says whether it is masked, and then its bits.
     pub fn mask_stride(&self) -> usize {
         1 + self.logits.width.next_multiple_of(CELL_TOKENS) / 32
-    }
-
-    /// Writes `masks` for the kernels. One for a position that is not sampled has no effect.
-    pub fn stage_masks(&self, staged: &Staged, masks: &[Mask], memory: &mut [u32]) {
-        let mut rows: Vec<_> = memory.chunks_mut(self.mask_stride()).take(staged.outputs).collect();
-        rows.iter_mut().for_each(|row| row[0] = 0);
-        for mask in masks {
-            let Some(output) =
-                staged.rows.get(mask.row).and_then(|outputs| outputs.clone().nth(mask.draft))
-            else {
-                continue;
-            };
-            let words = [1].iter().chain(&mask.allowed).chain(std::iter::repeat(&0));
-            rows[output].iter_mut().zip(words).for_each(|(to, word)| *to = *word);
-        }
     }
 
     pub fn begin(&self, staged: &Staged, pinned: u64) -> Launch {

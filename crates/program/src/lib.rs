@@ -14,6 +14,7 @@ mod program;
 mod random;
 pub mod reference;
 mod sequence;
+pub mod staging;
 mod step;
 mod tower;
 

@@ -1,26 +1,30 @@
-//! The structs that the host and the kernels exchange. `kernels/step.cuh` has the same.
+//! The structs that the host and a GPU's kernels exchange. Each back end's kernels have the same.
 
 use bytemuck::{Pod, Zeroable};
-use volano_program::{Fault, Sequence, Token};
+
+use crate::{Fault, Sequence, Token};
 
 /// No token, output or index.
-pub(crate) const NONE: u32 = u32::MAX;
+pub const NONE: u32 = u32::MAX;
 
 /// The flag in a slot's count of a token that says that it is in the prompt.
 const IN_PROMPT: u32 = 1 << 31;
 
-pub(crate) const MAX_ADJUSTMENTS: usize = Sequence::MAX_BIASES + Sequence::MAX_BANS;
+/// The most biases and bans together.
+pub const MAX_ADJUSTMENTS: usize = Sequence::MAX_BIASES + Sequence::MAX_BANS;
 
 /// One token of a step.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Place {
+pub struct Place {
+    /// Its id. The device fills in those that it feeds and drafts.
     pub token: u32,
     /// Negative if the place does nothing. In a fed row it counts from the slot's position, until
     /// the device adds that.
     pub position: i32,
     /// Where its row's lists of pages and of window pages start, in words from the start of the step.
     pub pages: [u32; 2],
+    /// Its row's.
     pub slot: u32,
     /// Its row of logits, or [`NONE`].
     pub output: u32,
@@ -34,10 +38,16 @@ pub(crate) struct Place {
     pub leads: u32,
     /// In a fed row, how many drafts the device is to make.
     pub drafted: u32,
-    pub unused: u32,
+    /// How many later places belong to its [`crate::Embedding`].
+    pub ahead: u32,
+    /// Its [`crate::Coordinates`] if they are listed, and otherwise [`NONE`].
+    pub coordinates: [u32; 3],
+    /// Those that are not listed are this far behind its position, and at least zero.
+    pub lag: u32,
 }
 
 impl Place {
+    /// One that does nothing.
     pub const IDLE: Self = Self {
         token: 0,
         position: -1,
@@ -49,14 +59,17 @@ impl Place {
         last_start: 0,
         leads: 0,
         drafted: 0,
-        unused: 0,
+        ahead: 0,
+        coordinates: [NONE; 3],
+        lag: 0,
     };
 }
 
 /// The places and outputs of one row.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Row {
+#[expect(missing_docs, reason = "two ranges, each a start and a count")]
+pub struct Row {
     pub first_place: u32,
     pub places: u32,
     pub first_output: u32,
@@ -66,13 +79,14 @@ pub(crate) struct Row {
 /// One row of logits.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Output {
+pub struct Output {
+    /// The place that it follows.
     pub place: u32,
     /// How many of the places up to its own hold drafts.
     pub drafts: u32,
     /// The token to score, or [`NONE`] to sample one.
     pub target: u32,
-    pub unused: u32,
+    pub(super) unused: u32,
 }
 
 /// A logit bias, or a ban as a bias of minus infinity.
@@ -87,7 +101,7 @@ struct Adjustment {
 /// A sequence's settings, and the state that the token loop keeps on the device.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Slot {
+pub struct Slot {
     seed: u64,
     /// The opposite of the done flag, so that a zeroed slot is done.
     live: u32,
@@ -115,6 +129,11 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
+    /// Where the host writes [`Self::UNREADABLE`] to fail a row whose step is under way.
+    pub const FAULT_AT: usize = std::mem::offset_of!(Self, fault);
+    /// The error word for [`Fault::Unreadable`].
+    pub const UNREADABLE: u32 = 4;
+
     /// `sequence` has been validated.
     pub fn new(sequence: &Sequence) -> Self {
         let sampling = &sequence.sampling;
@@ -171,10 +190,19 @@ impl Slot {
     }
 }
 
+/// A sequence's latest tokens, each at its index modulo `reach`, for drafts that are looked up.
+pub fn ring(sequence: &Sequence, reach: usize) -> Vec<u32> {
+    let mut ring = [&sequence.prompt[..], &sequence.reply].concat();
+    let dropped = ring.len().saturating_sub(reach);
+    ring.drain(..dropped);
+    ring.rotate_right(dropped % reach);
+    ring
+}
+
 /// What the log says of a row.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct RowLog {
+pub struct RowLog {
     fault: u32,
     tokens: u32,
 }
@@ -186,6 +214,7 @@ impl RowLog {
             0 => Ok(self.tokens as usize),
             1 => Err(Fault::NotFinite),
             3 => Err(Fault::NothingAllowed),
+            Slot::UNREADABLE => Err(Fault::Unreadable),
             _ => Err(Fault::BadIndex),
         }
     }
@@ -201,7 +230,7 @@ struct Scored {
 /// What the log says of an output.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct TokenLog {
+pub struct TokenLog {
     chosen: Scored,
     alternative_count: u32,
     unused: u32,
