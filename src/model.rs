@@ -4,6 +4,7 @@ use std::{panic::resume_unwind, thread};
 
 use volano_chat::{Chat, Codec, Reply, Request};
 use volano_checkpoint::Checkpoint;
+use volano_cpu::Cpu;
 use volano_engine::{Engine, Limits, Plan, Scheduler, Statistics};
 use volano_program::{Device, Program};
 
@@ -136,7 +137,10 @@ impl Opened {
     }
 
     pub(crate) fn plan_with(&self, program: &Program, limits: &Limits) -> Result<Plan, Error> {
-        Ok(Plan::new(&*self.device, program, self.model.context, limits)?)
+        // A fifth of the host's memory is left to the tokenizer, the readers and other programs.
+        let free = || Some(Cpu::new(None).free_memory().ok()? / 5 * 4);
+        let limits = Limits { host_memory: limits.host_memory.or_else(free), ..*limits };
+        Ok(Plan::new(&*self.device, program, None, self.model.context, &limits)?)
     }
 
     pub(crate) fn schedule(&self, program: &Program, plan: &Plan) -> Result<Scheduler, Error> {

@@ -65,8 +65,9 @@ impl WeightSource for Selection {
 /// Appends some `rows` of the `count` that `from` holds.
 fn copy_rows(from: &EncodedRows, count: usize, rows: Range<usize>, out: &mut EncodedRows) {
     let part = |length: usize| length / count * rows.start..length / count * rows.end;
-    let EncodedRows { codes, scales, offsets, scale_multiples, offset_multiples, zero_points } =
-        from;
+    let EncodedRows {
+        codes, scales, offsets, scale_multiples, offset_multiples, zero_points, ..
+    } = from;
     for (from, to) in [(scales, &mut out.scales), (offsets, &mut out.offsets)] {
         to.extend_from_slice(&from[part(from.len())]);
     }

@@ -49,6 +49,7 @@ pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footp
         page: Cache::page_bytes(program, false) as u64,
         window_page: Cache::page_bytes(program, true) as u64,
         snapshot: state as u64,
+        experts: Default::default(),
         launches,
     }
 }

@@ -1,7 +1,10 @@
 //! The memory plan: one budget, shared out before anything is allocated.
 
 use bytesize::ByteSize;
-use volano_program::{BackendError, Capacity, Device, Footprint, PAGE_TOKENS, Program};
+use volano_program::{
+    BackendError, Capacity, Device, ExpertBudget, ExpertFootprint, Footprint, PAGE_TOKENS, Program,
+    Tower,
+};
 
 use crate::layout::{Layout, pages};
 
@@ -10,6 +13,10 @@ const USEFUL_CONTEXT: usize = 4096;
 
 /// The most states that the prefix cache is given room for, for each slot.
 const STATES_PER_SLOT: usize = 8;
+
+/// Where experts are streamed, any byte could hold one. Unasked, sequences then get only one in
+/// this many of those that are spare.
+const SHARE_BESIDE_EXPERTS: u64 = 8;
 
 /// Positions fit in a `u32`.
 const MOST_PAGES: usize = u32::MAX as usize / PAGE_TOKENS;
@@ -23,6 +30,9 @@ pub struct Limits {
     pub cache_tokens: Option<usize>,
     /// Bytes for weights, scratch and cache together.
     pub memory: Option<u64>,
+    /// Bytes of the host's memory for experts that a device with memory of its own has no room
+    /// for. Without it the host keeps one layer's.
+    pub host_memory: Option<u64>,
     /// Sequences that can run at a time. Unasked, the cache holds no more than they can fill.
     pub sequences: Option<usize>,
 }
@@ -34,6 +44,8 @@ pub struct Plan {
     pub capacity: Capacity,
     /// What its parts cost.
     pub footprint: Footprint,
+    /// The bytes of its vision tower.
+    pub tower: u64,
     /// The bytes that it had to fit in.
     pub budget: u64,
 }
@@ -66,26 +78,29 @@ pub enum PlanError {
     Device(#[from] BackendError),
 }
 
-impl Plan {
-    /// Fits `program`, whose model was made for `longest` tokens at most, onto `device`.
-    pub fn new(
-        device: &dyn Device,
-        program: &Program,
-        longest: usize,
-        limits: &Limits,
-    ) -> Result<Self, PlanError> {
-        limits.check(longest)?;
-        let budget = budget(device, limits.memory)?;
-        let preferred = device.preferred_capacity();
-        let asked_tokens = limits.cache_tokens.or(limits.context);
-        let layout = Layout::of(program);
+/// What is to be fitted.
+struct Planner<'a> {
+    device: &'a dyn Device,
+    program: &'a Program,
+    limits: &'a Limits,
+    layout: Layout,
+    tower: u64,
+    budget: u64,
+    /// The fewest prompt tokens that a step may have room for.
+    least_prompt: usize,
+}
 
-        let mut capacity = limits.roomiest(preferred, longest, layout);
+impl Planner<'_> {
+    /// Shrinks `capacity` until it fits, and then spends what is left.
+    fn fit(&self, mut capacity: Capacity) -> Result<Plan, PlanError> {
+        let Self { device, program, limits, layout, tower, budget, least_prompt } = *self;
+        let asked_tokens = limits.cache_tokens.or(limits.context);
+        let share = if capacity.experts.is_some() { SHARE_BESIDE_EXPERTS } else { 1 };
         if layout.is_recurrent && limits.sequences.is_none() {
             // Slots take their state whether they are used or not, so they get a third at most.
             let Footprint { weights, snapshot, .. } = device.footprint(program, &capacity)?;
-            let slots = fitting(budget.saturating_sub(weights) / 3, snapshot);
-            capacity.slots = capacity.slots.min(slots.max(1));
+            let spare = budget.saturating_sub(weights).saturating_sub(tower);
+            capacity.slots = capacity.slots.min(fitting(spare / share.max(3), snapshot).max(1));
         }
         loop {
             let footprint = device.footprint(program, &capacity)?;
@@ -95,36 +110,87 @@ impl Plan {
                 false => 0,
             };
             let least = Capacity { pages: 0, window_pages, snapshots: 0, ..capacity };
-            let mut plan = Self { capacity: least, footprint, budget };
+            let mut plan = Plan { capacity: least, footprint, tower, budget };
             let for_pages = budget.checked_sub(plan.total_bytes());
             let room = for_pages.map_or(0, |bytes| fitting(bytes, footprint.page));
             if room >= needed {
                 plan.capacity.pages = needed;
-                plan.grow(&limits.useful(plan.capacity, preferred, layout));
+                let useful = limits.useful(plan.capacity, device.preferred_capacity(), layout);
+                let spare = budget - plan.total_bytes();
+                plan.grow(&useful, plan.total_bytes() + spare / share);
+                plan.grow_experts(limits.host_memory.unwrap_or(0));
                 plan.capacity.context = layout.longest(&plan.capacity);
                 return Ok(plan);
             }
-            capacity = limits.smaller(capacity, layout).ok_or_else(|| match asked_tokens {
+            let smaller = limits.smaller(capacity, layout, least_prompt);
+            capacity = smaller.ok_or_else(|| match asked_tokens {
                 Some(asked) if room > 0 => {
                     let room = room * PAGE_TOKENS;
                     PlanError::CacheTooLarge { device: device.name(), asked, room, budget }
                 }
                 _ => PlanError::ModelTooLarge {
                     device: device.name(),
-                    weights: footprint.weights,
-                    working: (plan.total_bytes() - footprint.weights)
+                    weights: plan.weight_bytes(),
+                    working: (plan.total_bytes() - plan.weight_bytes())
                         .saturating_add(footprint.page),
                     budget,
                 },
             })?;
         }
     }
+}
 
-    /// Spends the rest of the budget on coming closer to `useful`. Snapshots get a quarter at most,
-    /// and either pool of pages can count on half of what is then left.
-    fn grow(&mut self, useful: &Capacity) {
+impl Plan {
+    /// Fits `program`, whose model was made for `longest` tokens at most, and its `tower` onto
+    /// `device`. If they leave no room for a useful context, routed experts are streamed.
+    pub fn new(
+        device: &dyn Device,
+        program: &Program,
+        tower: Option<&Tower>,
+        longest: usize,
+        limits: &Limits,
+    ) -> Result<Self, PlanError> {
+        limits.check(longest)?;
+        let whole_image = tower.filter(|_| program.keeps_images_whole());
+        let least_prompt = whole_image.map_or(0, |tower| tower.tiling().most_tokens);
+        let planner = Planner {
+            device,
+            program,
+            limits,
+            layout: Layout::of(program),
+            tower: tower.map_or(Ok(0), |tower| device.tower_footprint(tower))?,
+            budget: budget(device, limits.memory)?,
+            least_prompt: least_prompt.next_multiple_of(PAGE_TOKENS),
+        };
+        let mut roomiest = limits.roomiest(device.preferred_capacity(), longest, planner.layout);
+        roomiest.prompt_tokens = roomiest.prompt_tokens.max(planner.least_prompt);
+
+        let resident = planner.fit(roomiest);
+        let context = |plan: &Result<Self, _>| {
+            plan.as_ref().map_or(0, |plan| plan.capacity.context.min(USEFUL_CONTEXT))
+        };
+        if context(&resident) >= roomiest.context.min(USEFUL_CONTEXT) {
+            return resident;
+        }
+        let experts = Some(ExpertBudget { device: 0, host: 0 });
+        let least = device.footprint(program, &Capacity { experts, ..roomiest })?.experts.least;
+        if least == 0 {
+            return resident;
+        }
+        let experts = Some(ExpertBudget { device: least, host: 0 });
+        let streamed = planner.fit(Capacity { experts, ..roomiest });
+        if resident.is_ok() && context(&resident) >= context(&streamed) {
+            resident
+        } else {
+            streamed
+        }
+    }
+
+    /// Comes closer to `useful`, until it takes `total` bytes. Snapshots get a quarter at most, and
+    /// either pool of pages can count on half of what is then left.
+    fn grow(&mut self, useful: &Capacity, total: u64) {
         let Footprint { page, window_page, snapshot, .. } = self.footprint;
-        let spare = |plan: &Self| plan.budget - plan.total_bytes();
+        let spare = |plan: &Self| total - plan.total_bytes();
         self.capacity.snapshots = useful.snapshots.min(fitting(spare(self) / 4, snapshot));
 
         let for_pages = cost(useful.pages - self.capacity.pages, page).min(spare(self) / 2);
@@ -133,6 +199,26 @@ impl Plan {
 
         self.capacity.pages = useful.pages.min(self.capacity.pages + fitting(spare(self), page));
         self.capacity.window_pages = self.capacity.window_pages.min(self.capacity.pages);
+    }
+
+    /// Gives the rest of the budget to streamed experts, and `host` bytes to those behind them.
+    fn grow_experts(&mut self, host: u64) {
+        let ExpertFootprint { slot, least, count, crosses_bus } = self.footprint.experts;
+        let more = fitting(self.budget - self.total_bytes(), slot);
+        if let Some(experts) = &mut self.capacity.experts {
+            experts.device = count.min(experts.device + more);
+            experts.host = if crosses_bus { fitting(host, slot).clamp(least, count) } else { 0 };
+        }
+    }
+
+    /// Bytes of the slots of streamed experts: on the device, and apart from it on the host.
+    pub fn expert_bytes(&self) -> [u64; 2] {
+        let slots = self.capacity.experts.map_or([0; 2], |experts| [experts.device, experts.host]);
+        slots.map(|slots| cost(slots, self.footprint.experts.slot))
+    }
+
+    fn weight_bytes(&self) -> u64 {
+        self.footprint.weights.saturating_add(self.expert_bytes()[0]).saturating_add(self.tower)
     }
 
     /// Tokens in the cache.
@@ -148,10 +234,10 @@ impl Plan {
             .saturating_add(cost(capacity.snapshots, footprint.snapshot))
     }
 
-    /// Bytes of weights, scratch and cache.
+    /// Bytes on the device: weights, the tower, streamed experts, scratch and cache.
     pub fn total_bytes(&self) -> u64 {
-        let Footprint { weights, scratch, .. } = self.footprint;
-        weights.saturating_add(scratch).saturating_add(self.cache_bytes())
+        let working = self.footprint.scratch.saturating_add(self.cache_bytes());
+        self.weight_bytes().saturating_add(working)
     }
 }
 
@@ -212,12 +298,12 @@ impl Limits {
     }
 
     /// The next capacity to try: half the batch, or at the smallest batch, half the context.
-    fn smaller(&self, capacity: Capacity, layout: Layout) -> Option<Capacity> {
+    fn smaller(&self, capacity: Capacity, layout: Layout, least_prompt: usize) -> Option<Capacity> {
         let halve = |size: usize, least: usize| (size / 2).max(least).min(size);
         let slots = self.sequences.unwrap_or(halve(capacity.slots, 1));
         let batch = Capacity {
             slots,
-            prompt_tokens: halve(capacity.prompt_tokens, PAGE_TOKENS),
+            prompt_tokens: halve(capacity.prompt_tokens, least_prompt.max(PAGE_TOKENS)),
             outputs: halve(capacity.outputs, slots.max(layout.alignment)),
             ..capacity
         };

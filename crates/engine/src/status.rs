@@ -1,4 +1,4 @@
-//! What other threads may know of a scheduler. Reading it takes no lock that the scheduler needs.
+//! What other threads may know of a scheduler. Reading it never waits for a step.
 
 use std::sync::{
     Arc, Mutex, OnceLock, PoisonError,
@@ -9,6 +9,7 @@ use std::sync::{
 };
 
 use flume::{Receiver, Sender};
+use volano_program::Traffic;
 
 use crate::{EngineError, RequestError};
 
@@ -49,6 +50,8 @@ pub struct Statistics {
     pub draft_tokens: u64,
     /// Those that were accepted.
     pub accepted_tokens: u64,
+    /// What the caches of streamed experts have done. It is all zero if none are streamed.
+    pub experts: Traffic,
 }
 
 #[derive(Default)]
@@ -71,6 +74,8 @@ pub(crate) struct Status {
     running: AtomicUsize,
     /// The bits of an `f64`.
     cache_use: AtomicU64,
+    /// Locked only to be copied.
+    traffic: Mutex<Traffic>,
     draining: AtomicBool,
     failure: OnceLock<EngineError>,
     /// Nothing is ever sent: dropping this wakes all who wait on `stopped`.
@@ -87,6 +92,7 @@ impl Status {
             tickets: AtomicUsize::new(0),
             running: AtomicUsize::new(0),
             cache_use: AtomicU64::new(0),
+            traffic: Mutex::default(),
             draining: AtomicBool::new(false),
             failure: OnceLock::new(),
             stop: Mutex::new(Some(stop)),
@@ -112,6 +118,10 @@ impl Status {
         self.cache_use.store(cache_use.to_bits(), Relaxed);
     }
 
+    pub fn set_traffic(&self, traffic: Traffic) {
+        *self.traffic.lock().unwrap_or_else(PoisonError::into_inner) = traffic;
+    }
+
     pub fn statistics(&self) -> Statistics {
         let accepted = self.tickets.load(Relaxed);
         // A request that is over keeps its slot until its queued rows are back.
@@ -128,6 +138,7 @@ impl Status {
             drafted_rows: self.totals.drafted_rows.load(Relaxed),
             draft_tokens: self.totals.draft_tokens.load(Relaxed),
             accepted_tokens: self.totals.accepted_tokens.load(Relaxed),
+            experts: *self.traffic.lock().unwrap_or_else(PoisonError::into_inner),
         }
     }
 

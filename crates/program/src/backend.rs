@@ -3,8 +3,8 @@
 use std::{error::Error, time::Duration};
 
 use crate::{
-    Encoder, Holder, Mask, Outcome, Program, Sequence, SequenceError, SlotId, Step, StepError,
-    TokenId, Tower, WeightError,
+    Encoder, ExpertBudget, ExpertFootprint, Holder, Mask, Outcome, Program, Sequence,
+    SequenceError, SlotId, Step, StepError, TokenId, Tower, Traffic, WeightError,
 };
 
 /// The sizes that a back end allocates for, once, at load.
@@ -26,23 +26,14 @@ pub struct Capacity {
     pub outputs: usize,
     /// The most steps that have been submitted and not yet received.
     pub queued_steps: usize,
-    /// Room for routed experts, if they are not all to be resident.
+    /// Room for routed experts, if they are not all to be resident. A drafter's always are.
     pub experts: Option<ExpertBudget>,
-}
-
-/// Caches of routed experts, in front of the checkpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ExpertBudget {
-    /// Bytes on the device.
-    pub device: u64,
-    /// Bytes on the host, where that is not the device.
-    pub host: u64,
 }
 
 /// What a program would cost on a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Footprint {
-    /// Bytes of repacked weights.
+    /// Bytes of repacked weights, without routed experts if [`Capacity::experts`] is set.
     pub weights: u64,
     /// Bytes of activations, logits and slots, with their recurrent state.
     pub scratch: u64,
@@ -52,6 +43,8 @@ pub struct Footprint {
     pub window_page: u64,
     /// Bytes of each snapshot.
     pub snapshot: u64,
+    /// What their caches cost then. It is the default if the back end cannot stream them.
+    pub experts: ExpertFootprint,
     /// Kernel launches or thread hand-overs for a token of one sequence.
     pub launches: usize,
 }
@@ -78,7 +71,8 @@ pub trait Device: Send + Sync {
     /// `context`, for which these are upper bounds on what it takes unasked.
     fn preferred_capacity(&self) -> Capacity;
 
-    /// What [`Self::load`] would allocate. It reads no weights, and leaves out pages and snapshots.
+    /// What [`Self::load`] would allocate. It reads no weights, and leaves out pages, snapshots and
+    /// the slots of experts.
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError>;
 
     /// Repacks the program's weights and prepares its kernels.
@@ -153,6 +147,11 @@ pub trait Backend: Send {
     /// needs no other weights. The default suits a few cores of a CPU.
     fn token_cost(&self) -> f32 {
         0.1
+    }
+
+    /// What its caches of experts have done, which is nothing if it has none. It does not wait.
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
     }
 
     /// Runs the last step's work again, to time each kind of op in it. This spoils the state of

@@ -16,11 +16,10 @@ pub mod reference;
 mod sequence;
 pub mod staging;
 mod step;
+pub mod streaming;
 mod tower;
 
-pub use backend::{
-    Backend, BackendError, Capacity, Device, ExpertBudget, Footprint, LoadProgress, Timing,
-};
+pub use backend::{Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Timing};
 pub use builder::{ProgramBuilder, ProgramError};
 pub use draft::{Drafter, History};
 pub use encoding::{BLOCK, Code, Encoding, FloatType, Grouped, Offset, Scale};
@@ -36,4 +35,5 @@ pub use step::{
     Coordinates, Embedding, Fault, Given, Holder, Input, Kind, MAX_DRAFTS, Mask, Outcome, Output,
     PAGE_TOKENS, PageId, Row, SlotId, Step, StepError, Token, TokenId,
 };
+pub use streaming::{ExpertBudget, ExpertFootprint, Traffic};
 pub use tower::{Encoder, Patches, Picture, Places, Tiling, Tower};

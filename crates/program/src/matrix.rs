@@ -20,10 +20,13 @@ pub struct EncodedRows {
     pub offset_multiples: Vec<u8>,
     /// Each group's code for zero.
     pub zero_points: Vec<u8>,
+    /// Set by a reader that keeps the rows in a cache of its own. It asks sources not to spend
+    /// memory and time on a second copy in the operating system's.
+    pub bypasses_cache: bool,
 }
 
 impl EncodedRows {
-    /// Empties every field and keeps its allocation.
+    /// Empties every list and keeps its allocation.
     pub fn clear(&mut self) {
         self.codes.clear();
         self.scales.clear();

@@ -19,7 +19,7 @@ use crate::layout::Layout;
 use crate::running::{Receipt, Running};
 use crate::speculation::{Evidence, StepCost};
 use crate::status::Status;
-use crate::{EngineError, Health, Request, RequestError, Stream};
+use crate::{EngineError, Health, Request, RequestError, Statistics, Stream};
 
 /// How busy a scheduler is. What only the prefix cache keeps is not in use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,7 +85,7 @@ impl Scheduler {
                 shares_replies: backend.kinds_agree(),
                 evidence: program.drafter().map(Evidence::of),
             },
-            cost: StepCost::new(program, backend.token_cost()),
+            cost: StepCost::new(program, capacity.experts, backend.token_cost()),
             backend,
             status: Arc::new(Status::new(capacity.slots)),
             cache: Cache::new(layout, capacity),
@@ -120,6 +120,11 @@ impl Scheduler {
     /// spoils the replies that the step was part of.
     pub fn profile(&mut self) -> Result<(&Step, Vec<Timing>), BackendError> {
         Ok((&self.last_step, self.backend.profile()?))
+    }
+
+    /// Its load and its totals.
+    pub fn statistics(&self) -> Statistics {
+        self.status.statistics()
     }
 
     /// Whether a tick would do nothing.
@@ -184,6 +189,7 @@ impl Scheduler {
 
     fn report_load(&self) {
         self.status.set_load(self.running.len(), self.cache.usage());
+        self.status.set_traffic(self.backend.traffic());
     }
 
     /// The place in `running` of the sequence with this rank, if it is there.

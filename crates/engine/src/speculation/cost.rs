@@ -1,6 +1,9 @@
 //! What drafts add to a step of decoding.
 
-use volano_program::{Drafter, Matrix, Op, Program};
+use volano_program::{Drafter, ExpertBudget, Matrix, Op, Program};
+
+/// Roughly how much longer a weight takes from a disk or across a bus than from memory.
+const MISS_COST: f32 = 10.0;
 
 /// A step costs the weights that it reads, and some arithmetic for each token.
 pub(crate) struct StepCost {
@@ -28,7 +31,7 @@ impl Weights {
     fn of(program: &Program) -> Self {
         let size = |matrix: &Matrix| (matrix.rows * matrix.columns) as f32;
         let mut weights = Self::default();
-        for op in program.ops().iter().filter(|op| !matches!(op, Op::Embed(_))) {
+        for op in program.ops().iter().filter(|op| !op.looks_up_rows()) {
             weights.read += op.matrices().into_iter().map(size).sum::<f32>();
             if let Op::Experts(op) = op {
                 let routed: f32 = op.routed.parts().iter().map(|part| size(&part.matrix)).sum();
@@ -43,15 +46,21 @@ impl Weights {
 }
 
 impl StepCost {
-    pub fn new(program: &Program, token: f32) -> Self {
+    pub fn new(program: &Program, streamed: Option<ExpertBudget>, token: f32) -> Self {
         let Weights { read, routed, chosen } = Weights::of(program);
+        let experts = program.ops().iter().filter_map(Op::experts).map(|op| op.routing.experts);
+        let count = experts.sum::<usize>().max(1) as f32;
+        let missing = streamed.map_or(0.0, |slots| (1.0 - slots.device as f32 / count).max(0.0));
+        let fetched = chosen * missing * MISS_COST;
+        let computing = read / (read + fetched);
         // Reading weights and starting ops each take about half of a small model's time.
         let round = program.drafter().and_then(Drafter::program).map_or(0.0, |drafter| {
             let ops = drafter.ops().len() as f32 / program.ops().len() as f32;
             (Weights::of(drafter).read / read + ops) / 2.0
         });
         let density = if routed > 0.0 { chosen / routed } else { 1.0 };
-        Self { routed: chosen / read, density, token, round }
+        let routed = (chosen + fetched) / (read + fetched);
+        Self { routed, density, token: token * computing, round: round * computing }
     }
 
     /// That of `rows` with `drafts` among them, of which the longest run takes `rounds` to make.

@@ -2,7 +2,8 @@
 
 use volano_engine::{Limits, Plan, PlanError};
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Op, Program, StepError,
+    Backend, BackendError, Capacity, Device, ExpertBudget, ExpertFootprint, Footprint,
+    LoadProgress, Op, Program, StepError,
 };
 use volano_suite::Decoder;
 
@@ -21,7 +22,7 @@ const PREFERRED: Capacity = Capacity {
 };
 
 /// Has this many MiB free. Weights take 1000, and a page, a prompt token and an output 1 each.
-/// A window page takes 4, and a recurrent state 20.
+/// A window page takes 4, and a recurrent state 20. A sparse model has 5000 experts of 2 more.
 struct Priced(u64);
 
 impl Device for Priced {
@@ -45,8 +46,16 @@ impl Device for Priced {
         };
         let snapshot = 20 * MIB * u64::from(program.is_recurrent());
         let rows = (capacity.prompt_tokens + capacity.outputs) as u64;
+        let experts = match program.ops().iter().find_map(Op::experts) {
+            Some(_) => {
+                ExpertFootprint { slot: 2 * MIB, least: 100, count: 5000, crosses_bus: true }
+            }
+            None => ExpertFootprint::default(),
+        };
+        let resident = if capacity.experts.is_some() { 0 } else { experts.count as u64 };
         Ok(Footprint {
-            weights: 1000 * MIB,
+            weights: 1000 * MIB + resident * experts.slot,
+            experts,
             scratch: rows * MIB + capacity.slots as u64 * snapshot,
             page: attends(false) * MIB,
             window_page: attends(true) * 4 * MIB,
@@ -70,7 +79,7 @@ fn plan(free: u64, limits: Limits) -> Result<Plan, PlanError> {
 }
 
 fn plan_for(decoder: Decoder, free: u64, limits: Limits) -> Result<Plan, PlanError> {
-    Plan::new(&Priced(free), &decoder.program(), LONGEST, &limits)
+    Plan::new(&Priced(free), &decoder.program(), None, LONGEST, &limits)
 }
 
 fn only_windows(window: usize) -> Decoder {
@@ -96,7 +105,8 @@ fn every_plan_keeps_to_its_budget_and_holds_its_context() {
     for decoder in [Decoder::default(), Decoder::hybrid()].into_iter().chain(windows) {
         let program = decoder.program();
         for free in (1410..9000).step_by(37) {
-            let plan = Plan::new(&Priced(free), &program, LONGEST, &Limits::default()).unwrap();
+            let plan =
+                Plan::new(&Priced(free), &program, None, LONGEST, &Limits::default()).unwrap();
             let Capacity { slots, context, outputs, window_pages, .. } = plan.capacity;
             assert!(plan.total_bytes() <= plan.budget && plan.budget <= (free - 256) * MIB);
             assert!(context <= plan.cache_tokens());
@@ -132,6 +142,31 @@ fn batches_shrink_before_the_context_gets_short() {
     assert_eq!(sizes(2400), (64, 120 * 64));
     assert_eq!(sizes(2300), (32, 32_768));
     assert_eq!(sizes(1100), (1, 2048));
+}
+
+#[test]
+fn experts_are_streamed_once_they_leave_no_useful_context() {
+    let experts = |mib| plan_for(Decoder::sparse(), 80_000, memory(mib)).unwrap().capacity.experts;
+    assert_eq!([13_000, 11_200].map(experts), [None, None]);
+    for mib in (1400..11_100).step_by(97) {
+        let plan = plan_for(Decoder::sparse(), 80_000, memory(mib)).unwrap();
+        assert!(plan.capacity.experts.is_some() && plan.capacity.context >= 4096, "{plan:?}");
+        assert!((mib - 2..=mib).contains(&(plan.total_bytes() / MIB)), "{plan:?}");
+    }
+    let error = plan_for(Decoder::sparse(), 80_000, memory(1100)).unwrap_err().to_string();
+    assert!(error.contains("needs 1.2 GiB for weights"), "{error}");
+}
+
+#[test]
+fn streamed_experts_get_most_of_what_is_spare_and_the_host_backs_them() {
+    let slots = |host_memory, context| {
+        let limits = Limits { host_memory, context, ..memory(5744) };
+        plan_for(Decoder::sparse(), 80_000, limits).unwrap().capacity.experts.unwrap()
+    };
+    assert_eq!(slots(None, None), ExpertBudget { device: 1500, host: 100 });
+    assert_eq!(slots(Some(3000 * MIB), None).host, 1500);
+    assert_eq!(slots(Some(u64::MAX), None).host, 5000);
+    assert!(slots(None, Some(LONGEST)).device < 700);
 }
 
 #[test]

@@ -25,7 +25,7 @@ type Kept = HashMap<usize, Vec<f32>>;
 
 /// What a drafter is loaded with.
 pub(super) fn capacity(model: &Capacity) -> Capacity {
-    Capacity { snapshots: model.snapshots + model.slots, ..*model }
+    Capacity { snapshots: model.snapshots + model.slots, experts: None, ..*model }
 }
 
 impl<K: Kernels> Drafting<K> {

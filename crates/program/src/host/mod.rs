@@ -14,7 +14,7 @@ use std::{
 use crate::{
     Backend, BackendError, Capacity, Drafter, Fault, Footprint, Holder, Input, Mask, Noise,
     Outcome, Output, PAGE_TOKENS, Program, Row, Sampling, Sequence, SlotId, Step, StepError,
-    Timing, Token, TokenId, Value,
+    Timing, Token, TokenId, Traffic, Value,
 };
 use drafting::Drafting;
 pub use encoder::{HostEncoder, tower_capacity};
@@ -36,6 +36,11 @@ pub trait Kernels: Send {
     /// without them, and their rows end in [`Fault::Unreadable`].
     fn unreadable(&self) -> &[usize] {
         &[]
+    }
+
+    /// See [`Backend::traffic`].
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
     }
 
     /// What each op took in the last forward pass, or nothing if they were not timed.
@@ -86,7 +91,7 @@ pub fn footprint(
 ) -> Footprint {
     let own = of(program, capacity);
     let Some(drafter) = program.drafter().and_then(Drafter::program) else { return own };
-    let other = of(drafter, capacity);
+    let other = of(drafter, &Capacity { experts: None, ..*capacity });
     Footprint {
         weights: own.weights + other.weights,
         scratch: own.scratch + other.scratch + capacity.slots as u64 * other.snapshot,
@@ -152,7 +157,22 @@ impl<K: Kernels> HostBackend<K> {
         Ok(())
     }
 
+    /// Weights that the kernels could not go on without fail every row, but not the back end.
     fn run_forward(&mut self, step: Step) -> Result<(), BackendError> {
+        let error = match self.try_forward(&step) {
+            Err(BackendError::Weights(error)) => error,
+            outcome => return outcome,
+        };
+        tracing::error!("{error}");
+        let fate = |row: &Row| match self.slots[row.slot.0 as usize].done {
+            true => Ok(false),
+            false => Err(Fault::Unreadable),
+        };
+        self.rows = step.rows.iter().map(|row| (row.clone(), fate(row))).collect();
+        Ok(())
+    }
+
+    fn try_forward(&mut self, step: &Step) -> Result<(), BackendError> {
         let (mut spans, mut ran) = (Vec::with_capacity(step.rows.len()), Vec::new());
         for (index, row) in step.rows.iter().enumerate() {
             let slot = &self.slots[row.slot.0 as usize];
@@ -398,6 +418,10 @@ impl<K: Kernels> Backend for HostBackend<K> {
             timings.push(Timing { name: "sample".to_owned(), time: self.sampler_time });
         }
         Ok(timings)
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.kernels.traffic()
     }
 
     fn kinds_agree(&self) -> bool {

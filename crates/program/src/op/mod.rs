@@ -148,6 +148,16 @@ impl Op {
         if let Self::Attention(op) = self { Some(op) } else { None }
     }
 
+    /// The op, if it is a mixture of experts.
+    pub fn experts(&self) -> Option<&Experts> {
+        if let Self::Experts(op) = self { Some(op) } else { None }
+    }
+
+    /// Whether it only looks up a few rows of its matrix for each token.
+    pub fn looks_up_rows(&self) -> bool {
+        matches!(self, Self::Embed(_) | Self::Ngrams(_) | Self::Locate(_))
+    }
+
     /// The matrices that it holds.
     pub fn matrices(&self) -> Vec<&Matrix> {
         self.shape().matrices()

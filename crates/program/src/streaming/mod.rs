@@ -1,0 +1,77 @@
+//! Caches of routed experts, for models that are larger than memory.
+//!
+//! A cache has *slots* of one size, shared by all layers, and at least as many as a layer has
+//! experts. A back end says what an expert's repacked *parts* take ([`Layers`]) and how to fill
+//! one. It then asks a [`HostCache`] for each layer's experts if it computes on the host, and a
+//! [`DeviceCache`] if they must cross a bus. Only where weights lie changes, never any arithmetic.
+
+mod device;
+mod host;
+mod layers;
+mod readers;
+mod slots;
+
+use std::ops::Sub;
+
+pub use device::{DeviceCache, Fetched};
+pub use host::HostCache;
+pub use layers::{ExpertId, Layer, Layers};
+
+/// How many routed experts the caches in front of the checkpoint hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertBudget {
+    /// Slots on the device. It gets [`ExpertFootprint::least`] if this is less.
+    pub device: usize,
+    /// Likewise on the host, if that is not the device.
+    pub host: usize,
+}
+
+/// What a cache of experts would cost. All is zero if there are none to stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ExpertFootprint {
+    /// Bytes of a slot.
+    pub slot: u64,
+    /// The fewest slots that a cache can have.
+    pub least: usize,
+    /// The routed experts of all layers.
+    pub count: usize,
+    /// Whether the host has memory apart from the device's, for a second cache.
+    pub crosses_bus: bool,
+}
+
+/// What a back end's caches of experts have done since it was loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// How often a step needed an expert, for however many of its tokens.
+    pub uses: u64,
+    /// How often the device had kept that expert from an earlier step.
+    pub hits: u64,
+    /// How often it was being read, or had been, because an early router had guessed it.
+    pub prefetched: u64,
+    /// Bytes of experts that were read from the checkpoint, at their repacked size.
+    pub bytes_read: u64,
+    /// Bytes that went from the host to the device.
+    pub bytes_copied: u64,
+}
+
+impl Traffic {
+    /// The share of uses that were hits, if there were any uses.
+    pub fn hit_rate(&self) -> Option<f64> {
+        (self.uses > 0).then(|| self.hits as f64 / self.uses as f64)
+    }
+}
+
+/// What happened since an earlier reading.
+impl Sub for Traffic {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            uses: self.uses - earlier.uses,
+            hits: self.hits - earlier.hits,
+            prefetched: self.prefetched - earlier.prefetched,
+            bytes_read: self.bytes_read - earlier.bytes_read,
+            bytes_copied: self.bytes_copied - earlier.bytes_copied,
+        }
+    }
+}
