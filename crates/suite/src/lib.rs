@@ -17,6 +17,7 @@ mod sampler;
 mod scripted;
 mod seeded;
 mod state;
+mod streaming;
 mod token_loop;
 mod tower;
 
@@ -42,6 +43,7 @@ pub use ops::{
 pub use same_answer::{same_answer, same_answer_at_published_widths, same_answer_at_scale};
 pub use sampler::{draws_follow_the_softmax, sampler};
 pub use scripted::{Puppet, byte_tokens};
+pub use streaming::{streamed_experts, unreadable_experts};
 pub use token_loop::{drafts, replay, steps_queued_ahead};
 pub use tower::TowerShape;
 

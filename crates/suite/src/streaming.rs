@@ -96,7 +96,8 @@ fn budget(device: usize, host: usize) -> Capacity {
 }
 
 fn programs() -> [(&'static str, Program); 3] {
-    let with = |shape, decoder| Decoder { layers: LAYERS, experts: Some(shape), ..decoder }.program();
+    let with =
+        |shape, decoder| Decoder { layers: LAYERS, experts: Some(shape), ..decoder }.program();
     let sparse = Decoder::sparse();
     let shared = sparse.experts.and_then(|shape| shape.shared);
     let plain = ExpertShape::new(EXPERTS, 3, 96);
@@ -116,7 +117,8 @@ fn programs() -> [(&'static str, Program); 3] {
 /// The program with a change to the experts of one layer.
 fn rebuilt(program: &Program, layer: usize, change: impl FnOnce(&mut Experts)) -> Program {
     let (mut builder, mut ops) = (ProgramBuilder::default(), program.ops().to_vec());
-    let sparse = ops.iter_mut().filter_map(|op| if let Op::Experts(op) = op { Some(op) } else { None });
+    let sparse =
+        ops.iter_mut().filter_map(|op| if let Op::Experts(op) = op { Some(op) } else { None });
     change(sparse.into_iter().nth(layer).expect("it has that layer"));
     program.widths().iter().for_each(|&width| _ = builder.value(width));
     ops.into_iter().for_each(|op| _ = builder.push(op));
@@ -170,7 +172,10 @@ struct Flaky {
 impl WeightSource for Flaky {
     fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
         if self.is_broken.load(SeqCst) && rows.contains(&self.row) {
-            return Err(WeightError { name: "a test's expert".into(), cause: "it is broken".into() });
+            return Err(WeightError {
+                name: "a test's expert".into(),
+                cause: "it is broken".into(),
+            });
         }
         self.source.append(rows, out)
     }

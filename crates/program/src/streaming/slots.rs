@@ -1,69 +1,79 @@
 //! Which expert has which slot, and which must go.
 //!
-//! An expert's *heat* adds up the share of each step's tokens that chose it, with older steps
-//! counting for less, and the coldest expert is evicted. So a chunk of a prompt, which touches
-//! nearly every expert, weighs as much as one decoded token. Its misses take turns in a few slots
-//! and leave the rest alone. Evicting the least recently used would flush the whole cache then, and
-//! would never hit at all in one that is smaller than a step's experts.
+//! An expert's *heat* is the share of a step's tokens that choose it, as a moving average over
+//! steps, and the coldest expert is evicted. So a chunk of a prompt, which touches nearly every
+//! expert, weighs as much as one decoded token. Its misses take turns in a few slots and leave the
+//! rest alone. Evicting the least recently used would flush the whole cache then, and would never
+//! hit at all in one that is smaller than a step's experts.
 
-use std::collections::BTreeSet;
+use std::mem;
 
 use super::{ExpertId, Layers};
 
-/// The steps after which a use counts for half.
-const HALF_LIFE: f64 = 32.0;
+/// The steps that the average is over.
+const MEMORY: u16 = 24;
 
 pub(super) struct Slots {
-    /// By layer and expert.
-    entries: Vec<Vec<Entry>>,
-    chosen: Vec<usize>,
+    shelves: Vec<Shelf>,
     free: Vec<usize>,
-    /// The experts that have a slot and no pin, coldest first.
-    evictable: BTreeSet<(u64, ExpertId)>,
-    /// The binary logarithm of what a use counts for now. It grows, so that no heat need decay.
-    now: f64,
     /// The layer that has begun, and the experts that it has pinned.
     layer: usize,
     wanted: Vec<ExpertId>,
 }
 
+/// The experts of one layer.
+struct Shelf {
+    entries: Vec<Entry>,
+    chosen: usize,
+    /// Up to [`MEMORY`].
+    steps: u16,
+    /// The heat and index of the first to go, if that has been sought since the last change.
+    coldest: Option<Option<(f32, usize)>>,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Entry {
-    /// Its binary logarithm. That is never negative, so its bits sort as it does.
-    heat: f64,
+    heat: f32,
     slot: Option<usize>,
-    pins: usize,
+    pins: u32,
+}
+
+impl Shelf {
+    fn coldest(&mut self) -> Option<(f32, usize)> {
+        *self.coldest.get_or_insert_with(|| {
+            let entries = self.entries.iter().zip(0..);
+            let evictable = entries.filter(|(entry, _)| entry.slot.is_some() && entry.pins == 0);
+            evictable.map(|(entry, index)| (entry.heat, index)).min_by(|a, b| a.0.total_cmp(&b.0))
+        })
+    }
 }
 
 impl Slots {
     pub fn new(layers: &Layers, allowed: usize) -> Self {
-        Self {
-            entries: layers.iter().map(|layer| vec![Entry::default(); layer.experts]).collect(),
-            chosen: layers.iter().map(|layer| layer.chosen).collect(),
-            free: (0..layers.slots(allowed)).rev().collect(),
-            evictable: BTreeSet::new(),
-            now: f64::from(u32::BITS),
-            layer: 0,
-            wanted: Vec::new(),
-        }
+        let shelves = layers.iter().map(|layer| {
+            let entries = vec![Entry::default(); layer.experts];
+            Shelf { entries, chosen: layer.chosen, steps: 0, coldest: None }
+        });
+        let free = (0..layers.slots(allowed)).rev().collect();
+        Self { shelves: shelves.collect(), free, layer: 0, wanted: Vec::new() }
     }
 
     /// Notes how many tokens use each expert of a layer, and pins those that have any until the
     /// next layer begins. It returns them.
     pub fn begin(&mut self, layer: usize, uses: &[u32]) -> Vec<ExpertId> {
-        std::mem::take(&mut self.wanted).into_iter().for_each(|id| self.unpin(id));
-        if layer <= std::mem::replace(&mut self.layer, layer) {
-            self.now += HALF_LIFE.recip();
-        }
-        let choices: f64 = uses.iter().copied().map(f64::from).sum();
-        let tokens = (choices / self.chosen[layer] as f64).max(1.0);
-        for (expert, &count) in uses.iter().enumerate().filter(|(_, count)| **count > 0) {
-            let (id, now) = (ExpertId { layer, expert }, self.now);
-            self.change(id, |entry| {
-                entry.heat = now + ((entry.heat - now).exp2() + f64::from(count) / tokens).log2();
+        mem::take(&mut self.wanted).into_iter().for_each(|id| self.unpin(id));
+        self.layer = layer;
+        let shelf = &mut self.shelves[layer];
+        (shelf.steps, shelf.coldest) = (MEMORY.min(shelf.steps + 1), None);
+        let tokens = (uses.iter().sum::<u32>() as f32 / shelf.chosen as f32).max(1.0);
+        for (expert, (entry, &count)) in shelf.entries.iter_mut().zip(uses).enumerate() {
+            // The floor keeps the heat of an unused expert from becoming a slow subnormal.
+            let share = (count as f32 / tokens).max(f32::EPSILON);
+            entry.heat += (share - entry.heat) / f32::from(shelf.steps);
+            if count > 0 {
                 entry.pins += 1;
-            });
-            self.wanted.push(id);
+                self.wanted.push(ExpertId { layer, expert });
+            }
         }
         self.wanted.clone()
     }
@@ -74,48 +84,45 @@ impl Slots {
     }
 
     pub fn slot(&self, id: ExpertId) -> Option<usize> {
-        self.entries[id.layer][id.expert].slot
+        self.shelves[id.layer].entries[id.expert].slot
     }
 
     /// Finds a slot for an expert that has none, unless every slot is pinned.
     pub fn admit(&mut self, id: ExpertId) -> Option<usize> {
-        if self.free.is_empty() {
-            self.evict(self.evictable.first()?.1);
-        }
-        let slot = self.free.pop();
-        self.change(id, |entry| entry.slot = slot);
-        slot
+        let slot = self.free.pop().or_else(|| self.evict())?;
+        self.entry(id).slot = Some(slot);
+        Some(slot)
     }
 
     /// Keeps an expert in its slot, once it has one, until as many calls of [`Self::unpin`].
     pub fn pin(&mut self, id: ExpertId) {
-        self.change(id, |entry| entry.pins += 1);
+        self.entry(id).pins += 1;
     }
 
     pub fn unpin(&mut self, id: ExpertId) {
-        self.change(id, |entry| entry.pins -= 1);
+        self.entry(id).pins -= 1;
     }
 
-    fn evict(&mut self, id: ExpertId) {
-        self.free.extend(self.slot(id));
-        self.change(id, |entry| entry.slot = None);
+    /// Among equally cold experts, it takes one of the layer whose next turn is furthest off.
+    fn evict(&mut self) -> Option<usize> {
+        let (count, current) = (self.shelves.len(), self.layer);
+        let layers = (0..count).map(|back| (current + count - back) % count);
+        let coldest = layers.filter_map(|layer| Some((self.shelves[layer].coldest()?, layer)));
+        let ((_, expert), layer) = coldest.min_by(|a, b| a.0.0.total_cmp(&b.0.0))?;
+        self.entry(ExpertId { layer, expert }).slot.take()
     }
 
-    fn change(&mut self, id: ExpertId, change: impl FnOnce(&mut Entry)) {
-        let entry = &mut self.entries[id.layer][id.expert];
-        let key = |entry: &Entry| {
-            (entry.slot.is_some() && entry.pins == 0).then_some((entry.heat.to_bits(), id))
-        };
-        if let Some(key) = key(entry) {
-            self.evictable.remove(&key);
-        }
-        change(entry);
-        self.evictable.extend(key(entry));
+    fn entry(&mut self, id: ExpertId) -> &mut Entry {
+        let shelf = &mut self.shelves[id.layer];
+        shelf.coldest = None;
+        &mut shelf.entries[id.expert]
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::{super::Layer, *};
 
     const LAYERS: usize = 12;
