@@ -1,6 +1,7 @@
 //! Opening and listing a model's files.
 
 use std::{
+    cell::Cell,
     fs::{self, File},
     io::{self, ErrorKind},
     path::{Component, Path, PathBuf},
@@ -15,6 +16,13 @@ use crate::CheckpointError;
 /// The most bytes of a text file or of a header. The largest published ones are an eighth of it.
 pub(crate) const MAX_TEXT_BYTES: u64 = 256 << 20;
 
+/// What a read that bypasses the system's cache must be aligned to, in the file and in memory.
+const SECTOR: usize = 4096;
+/// For a shorter read, a trip to the disk costs more than a place in that cache.
+const LEAST_BYPASS: usize = 64 << 10;
+/// Enough for a read to run at the disk's speed, and little enough for each thread to keep.
+pub(crate) const DISK_PIECE_BYTES: usize = 4 << 20;
+
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// An open file, read by position. Unlike a mapping, that keeps none of it in the process, and a
@@ -25,6 +33,8 @@ pub(crate) struct ModelFile {
     pub length: u64,
     pub file: File,
     mapping: OnceLock<Mmap>,
+    /// The same file, for reads that bypass the system's cache, where it allows them.
+    direct: OnceLock<Option<File>>,
 }
 
 impl ModelFile {
@@ -39,7 +49,7 @@ impl ModelFile {
         }
         let file = File::open(path).map_err(CheckpointError::io(path))?;
         let (length, mapping) = (metadata.len(), OnceLock::new());
-        let file = Self { path: path.to_owned(), length, file, mapping };
+        let file = Self { path: path.to_owned(), length, file, mapping, direct: OnceLock::new() };
         if file.starts_with(LFS_POINTER) {
             return Err(CheckpointError::LfsPointer(file.path));
         }
@@ -59,6 +69,38 @@ impl ModelFile {
         // any mapping, the file must not be changed while such a copy is under way.
         let mapping = unsafe { MmapOptions::new().len(self.length as usize).map(&self.file) }?;
         Ok(self.mapping.get_or_init(|| mapping))
+    }
+
+    /// Lends `length` bytes from `start` on to `consume`. See [`volano_program::EncodedRows`] for
+    /// why one `bypasses_cache`.
+    pub fn lend<T>(
+        &self,
+        start: u64,
+        length: usize,
+        bypasses_cache: bool,
+        consume: impl FnOnce(&[u8]) -> T,
+    ) -> io::Result<T> {
+        thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+        let (mut buffer, before) = (BUFFER.take(), start as usize % SECTOR);
+        let sectors = (before + length).next_multiple_of(SECTOR);
+        buffer.resize(buffer.len().max(sectors + SECTOR), 0);
+        let unaligned = buffer.as_ptr().addr().wrapping_neg() % SECTOR;
+        let aligned = &mut buffer[unaligned..][..sectors];
+        let direct = (bypasses_cache && length >= LEAST_BYPASS)
+            .then(|| self.direct.get_or_init(|| reopen_direct(&self.file)).as_ref())
+            .flatten();
+        // The file's last sector is short, so this is no exact read. One that fails or stops early
+        // is made again in the plain way, which then names the cause.
+        let read = direct.and_then(|file| file.read_at(start - before as u64, aligned).ok());
+        let wanted = &mut aligned[before..][..length];
+        if read.is_none_or(|read| read < before + length) {
+            self.file.read_exact_at(start, wanted)?;
+        }
+        let result = consume(wanted);
+        if length <= DISK_PIECE_BYTES {
+            BUFFER.set(buffer);
+        }
+        Ok(result)
     }
 
     pub fn starts_with(&self, magic: &[u8]) -> bool {
@@ -84,6 +126,19 @@ impl ModelFile {
         self.file.read_exact_at(start, &mut buffer).map_err(CheckpointError::io(&self.path))?;
         Ok(buffer)
     }
+}
+
+/// It goes by the descriptor, since the path may lead to another file by now.
+#[cfg(target_os = "linux")]
+fn reopen_direct(file: &File) -> Option<File> {
+    use std::os::{fd::AsRawFd, unix::fs::OpenOptionsExt};
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    File::options().read(true).custom_flags(libc::O_DIRECT).open(path).ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn reopen_direct(_: &File) -> Option<File> {
+    None
 }
 
 /// Reads UTF-8, or what a byte-order mark names.

@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 use positioned_io::ReadAt;
 use volano_program::{EncodedRows, Encoding, FloatType, Matrix, WeightError, WeightSource};
 
-use crate::{CheckpointError, file::ModelFile, folder::Quantized};
+use crate::{
+    CheckpointError,
+    file::{DISK_PIECE_BYTES, ModelFile},
+    folder::Quantized,
+};
 
 /// Packed bytes read at a time: few enough to be unpacked while they are still in the core's cache.
 const PIECE_BYTES: usize = 128 << 10;
@@ -161,8 +165,11 @@ impl Tensor {
         let row_bytes = layout.bytes(self.columns());
         let range = rows.start * row_bytes..rows.end * row_bytes;
         let end = out.codes.len();
-        let (bytes, unpack) = match layout {
-            Layout::Blocks { bytes, unpack, .. } => (bytes, unpack),
+        let (bytes, unpack): (_, fn(&[u8], &mut EncodedRows)) = match layout {
+            Layout::Blocks { bytes, unpack, .. } => (*bytes, *unpack),
+            Layout::Float(_) if out.bypasses_cache => {
+                (1, |bytes, out| out.codes.extend_from_slice(bytes))
+            }
             Layout::Float(_) => return self.read(range, &mut out.codes, end),
             Layout::Quantized(weight) => {
                 return weight.append(rows, out).map_err(|e| self.error(e));
@@ -173,10 +180,11 @@ impl Tensor {
             }
         };
         out.codes.reserve(rows.len() * self.columns());
-        let mut packed = Vec::new();
-        for piece in pieces(range, PIECE_BYTES / bytes * bytes) {
-            self.read(piece, &mut packed, 0)?;
-            unpack(&packed, out);
+        let most = if out.bypasses_cache { DISK_PIECE_BYTES } else { PIECE_BYTES };
+        for piece in pieces(range, most / bytes * bytes) {
+            let (start, bypasses) = (self.start + piece.start as u64, out.bypasses_cache);
+            let read = self.file.lend(start, piece.len(), bypasses, |packed| unpack(packed, out));
+            read.map_err(|cause| self.error(cause))?;
         }
         Ok(())
     }

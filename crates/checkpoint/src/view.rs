@@ -184,7 +184,9 @@ impl Transposition {
 impl WeightSource for Transposition {
     fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
         for (index, columns) in by_block(rows, self.stored.columns) {
-            let bytes = self.block(index, columns.len())?;
+            // A reader with a cache of its own may never ask for the rest, so nothing is kept.
+            let served = if out.bypasses_cache { self.stored.columns } else { columns.len() };
+            let bytes = self.block(index, served)?;
             append_columns(&bytes, self.element, self.stored.columns, columns, &mut out.codes);
         }
         Ok(())

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, fmt, io, ops::Range, path::Path, sync::Arc};
 
-use positioned_io::ReadAt;
 use safetensors::{Dtype, tensor::Metadata};
 use volano_program::FloatType;
 
@@ -97,18 +96,25 @@ impl Part {
         })
     }
 
-    pub fn read_lines(&self, lines: Range<usize>) -> io::Result<Vec<u8>> {
+    pub fn read_lines(&self, lines: Range<usize>, bypasses_cache: bool) -> io::Result<Vec<u8>> {
         let line_bytes = self.bytes / self.lines();
-        let mut bytes = vec![0; lines.len() * line_bytes];
-        self.file.file.read_exact_at(self.start + (lines.start * line_bytes) as u64, &mut bytes)?;
-        Ok(bytes)
+        let start = self.start + (lines.start * line_bytes) as u64;
+        self.file.lend(start, lines.len() * line_bytes, bypasses_cache, <[u8]>::to_vec)
     }
 
     /// Reads one column after another. Its elements have two or four bytes.
-    pub fn read_columns(&self, columns: Range<usize>) -> io::Result<Vec<u8>> {
-        let (bytes, mut out) =
-            (&self.file.mapped()?[self.start as usize..][..self.bytes], Vec::new());
-        append_columns(bytes, self.dtype.bitsize() / 8, self.width(), columns, &mut out);
+    pub fn read_columns(&self, columns: Range<usize>, bypasses_cache: bool) -> io::Result<Vec<u8>> {
+        let (element, mut out) = (self.dtype.bitsize() / 8, Vec::new());
+        let gather = |bytes: &[u8]| append_columns(bytes, element, self.width(), columns, &mut out);
+        // A streamed expert is wanted whole, and at a time when a signal would end a server.
+        match bypasses_cache {
+            true => self.file.lend(self.start, self.bytes, true, gather)?,
+            false => self
+                .file
+                .mapped()
+                .map(|all| &all[self.start as usize..][..self.bytes])
+                .map(gather)?,
+        }
         Ok(out)
     }
 

@@ -5,6 +5,7 @@ mod gguf;
 mod hub;
 mod mock_hub;
 mod quantized;
+mod streamed;
 mod views;
 
 use std::{

@@ -36,7 +36,10 @@ fn check(name: &str) -> String {
         // Runs of any length and start, each appended to the last.
         let mut encoded = EncodedRows::default();
         let cuts = [0, 1, 1, 3, 11, 30, usize::MAX].map(|row| row.min(ours.rows));
-        cuts.windows(2).for_each(|run| ours.source.append(run[0]..run[1], &mut encoded).unwrap());
+        for run in cuts.windows(2) {
+            encoded.bypasses_cache ^= true;
+            ours.source.append(run[0]..run[1], &mut encoded).unwrap();
+        }
         let mut weights = vec![0.0; ours.rows * ours.columns];
         encoded.decode(ours.encoding, &mut weights);
         // This library gives its 4-bit floats in bf16 only.

@@ -63,8 +63,12 @@ impl Quantized {
         if rows.is_empty() {
             return Ok(());
         }
-        let start = out.codes.len();
-        self.codes.integers(rows.clone(), self.columns, &mut out.codes)?;
+        let (start, bypasses) = (out.codes.len(), out.bypasses_cache);
+        let floats =
+            |plane: &Plane, rows, count, out: &mut _| plane.floats(rows, count, bypasses, out);
+        let integers =
+            |plane: &Plane, rows, count, out: &mut _| plane.integers(rows, count, bypasses, out);
+        integers(&self.codes, rows.clone(), self.columns, &mut out.codes)?;
         if self.merges_zeros {
             merge_fp4_zeros(&mut out.codes[start..]);
         }
@@ -75,15 +79,15 @@ impl Quantized {
             }
         }
         if let Scale::Float(_) = self.encoding.scale {
-            self.spread(&self.scales, &rows, Plane::floats, &mut out.scales)?;
+            self.spread(&self.scales, &rows, floats, &mut out.scales)?;
         } else {
-            self.spread(&self.scales, &rows, Plane::integers, &mut out.scale_multiples)?;
+            self.spread(&self.scales, &rows, integers, &mut out.scale_multiples)?;
         }
         if let Some(offsets) = &self.offsets {
-            self.spread(offsets, &rows, Plane::floats, &mut out.offsets)?;
+            self.spread(offsets, &rows, floats, &mut out.offsets)?;
         }
         if let Some(zero_points) = &self.zero_points {
-            self.spread(zero_points, &rows, Plane::integers, &mut out.zero_points)?;
+            self.spread(zero_points, &rows, integers, &mut out.zero_points)?;
         }
         if let Some((scales, rows_each)) = &self.outer_scales {
             out.scales.extend(rows.map(|row| scales[row / rows_each]));
@@ -139,29 +143,42 @@ impl Plane {
         if self.transposed { [width, lines] } else { [lines, width] }
     }
 
-    fn read(&self, lines: Range<usize>) -> io::Result<Vec<u8>> {
-        if self.transposed { self.part.read_columns(lines) } else { self.part.read_lines(lines) }
+    fn read(&self, lines: Range<usize>, bypasses_cache: bool) -> io::Result<Vec<u8>> {
+        let read = if self.transposed { Part::read_columns } else { Part::read_lines };
+        read(&self.part, lines, bypasses_cache)
     }
 
-    fn floats(&self, rows: Range<usize>, count: usize, out: &mut Vec<f32>) -> io::Result<()> {
+    fn floats(
+        &self,
+        rows: Range<usize>,
+        count: usize,
+        bypasses_cache: bool,
+        out: &mut Vec<f32>,
+    ) -> io::Result<()> {
         let (start, float) = (out.len(), self.part.float().unwrap_or(FloatType::F32));
         out.resize(start + rows.len() * count, 0.0);
-        float.decode(&self.read(rows)?, &mut out[start..]);
+        float.decode(&self.read(rows, bypasses_cache)?, &mut out[start..]);
         Ok(())
     }
 
-    fn integers(&self, rows: Range<usize>, count: usize, out: &mut Vec<u8>) -> io::Result<()> {
+    fn integers(
+        &self,
+        rows: Range<usize>,
+        count: usize,
+        bypasses_cache: bool,
+        out: &mut Vec<u8>,
+    ) -> io::Result<()> {
         let start = out.len();
         out.resize(start + rows.len() * count, 0);
         let out = &mut out[start..];
         if self.packing == Packing::Along {
-            let bytes = self.read(rows.clone())?;
+            let bytes = self.read(rows.clone(), bypasses_cache)?;
             let lines = bytes.chunks_exact(bytes.len() / rows.len());
             lines
                 .zip(out.chunks_exact_mut(count))
                 .for_each(|(line, row)| unpack(self.bits, line, row));
         } else {
-            self.unpack_across(rows, count, out)?;
+            self.unpack_across(rows, count, bypasses_cache, out)?;
         }
         if self.bias != 0 {
             out.iter_mut().for_each(|number| *number = number.wrapping_add(self.bias));
@@ -169,10 +186,16 @@ impl Plane {
         Ok(())
     }
 
-    fn unpack_across(&self, rows: Range<usize>, count: usize, out: &mut [u8]) -> io::Result<()> {
+    fn unpack_across(
+        &self,
+        rows: Range<usize>,
+        count: usize,
+        bypasses_cache: bool,
+        out: &mut [u8],
+    ) -> io::Result<()> {
         let (bits, mask) = (self.bits, (1_u32 << self.bits) - 1);
         let first = rows.start * bits / 32;
-        let bytes = self.read(first..(rows.end * bits).div_ceil(32))?;
+        let bytes = self.read(first..(rows.end * bits).div_ceil(32), bypasses_cache)?;
         let line = |index: usize| {
             let words = &bytes.as_chunks::<4>().0[(index - first) * count..][..count];
             words.iter().map(|word| u32::from_le_bytes(*word))
