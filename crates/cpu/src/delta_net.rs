@@ -11,8 +11,9 @@ use memmap2::MmapMut;
 use volano_program::{Activation, BackendError, DeltaNet, MAX_DRAFTS, host::Span};
 
 use crate::{
+    convolution::Convolution,
     isa::Core,
-    math::{activate_all, damp, dot, load_padded, normalize, store_clipped},
+    math::{activate_all, damp_all, dot, normalize, sigmoid},
     matrix::{Wide, strip_rows, wide},
     memory::{Disjoint, reserve},
     pool::Pool,
@@ -24,8 +25,7 @@ const RUN: usize = 32;
 
 /// The state of one op, for every slot and snapshot.
 pub(crate) struct Recurrence {
-    /// By tap, then channel.
-    convolution: Vec<f32>,
+    convolution: Convolution,
     histories: Vec<History>,
     /// By holder, head, slab and element of a key.
     matrices: MmapMut,
@@ -59,10 +59,9 @@ impl Recurrence {
     }
 
     pub fn new<C: Core>(op: &DeltaNet, holders: usize) -> Result<Self, BackendError> {
-        let tap = |tap| op.convolution.iter().skip(tap).step_by(op.taps()).copied();
         Ok(Self {
             matrices: reserve(holders.saturating_mul(matrix_bytes::<C>(op)))?,
-            convolution: (0..op.taps()).flat_map(tap).collect(),
+            convolution: Convolution::new(&op.convolution, op.channels()),
             histories: vec![History::default(); holders],
         })
     }
@@ -172,13 +171,18 @@ struct Update<C: Core> {
 struct Worker<'a, C: Core> {
     c: C,
     op: &'a DeltaNet,
-    convolution: &'a [f32],
+    convolution: &'a Convolution,
     output: &'a Disjoint<'a, f32>,
     updates: Vec<Update<C>>,
 }
 
 impl<'a, C: Core> Worker<'a, C> {
-    fn new(c: C, op: &'a DeltaNet, convolution: &'a [f32], output: &'a Disjoint<'a, f32>) -> Self {
+    fn new(
+        c: C,
+        op: &'a DeltaNet,
+        convolution: &'a Convolution,
+        output: &'a Disjoint<'a, f32>,
+    ) -> Self {
         Self { c, op, convolution, output, updates: Vec::new() }
     }
 
@@ -207,7 +211,11 @@ impl<'a, C: Core> Worker<'a, C> {
                     let recalled = &bytemuck::cast_slice(&update.values)[..width];
                     normalize(c, Some(&op.norm), recalled, output);
                     let gates = &pass.inputs[index][op.channels() + head * width..][..width];
-                    activate_all(c, Activation::Silu, gates, output);
+                    if op.sigmoid_gate {
+                        damp_all(c, gates, output);
+                    } else {
+                        activate_all(c, Activation::Silu, gates, output);
+                    }
                 }
             },
         );
@@ -221,11 +229,11 @@ impl<'a, C: Core> Worker<'a, C> {
         let Update { query, key, values, .. } = update;
         let (keys, first) = (op.key_heads * op.key_width, op.key_head(head) * op.key_width);
         let value = &mut bytemuck::cast_slice_mut(values)[..op.value_width];
-        self.convolve(inputs, 2 * keys + head * op.value_width, value);
+        self.convolution.apply(c, inputs, 2 * keys + head * op.value_width, value);
         let query_length = (op.key_width as f32).sqrt().recip();
         for (head, first, length) in [(&mut *query, first, query_length), (key, keys + first, 1.0)]
         {
-            self.convolve(inputs, first, head);
+            self.convolution.apply(c, inputs, first, head);
             let factor = length / (dot(c, head, head) + DeltaNet::LENGTH_EPSILON).sqrt();
             for element in head {
                 *element *= factor;
@@ -237,24 +245,7 @@ impl<'a, C: Core> Worker<'a, C> {
         let step = scalars[op.value_heads + head] + op.step_biases[head];
         let softplus = step.max(0.0) + (-step.abs()).exp().ln_1p();
         update.decay = (-op.decay_rates[head] * softplus).exp();
-        update.strength = (1.0 + (-scalars[head]).exp()).recip();
-    }
-
-    /// Fills `out` with the SiLU of the convolution of the channels from `first` on.
-    #[inline(always)]
-    fn convolve(&self, inputs: &[&[f32]], first: usize, out: &mut [f32]) {
-        let (c, channels) = (self.c, self.op.channels());
-        out.fill(0.0);
-        for (tap, input) in inputs.iter().enumerate() {
-            let taps = &self.convolution[tap * channels + first..];
-            for ((sum, tap), x) in out.iter_mut().zip(taps).zip(&input[first..]) {
-                *sum += tap * x;
-            }
-        }
-        for out in out.chunks_mut(C::LANES) {
-            let sum = load_padded(c, out, 0.0);
-            store_clipped(c, damp(c, sum, sum), out);
-        }
+        update.strength = sigmoid(scalars[head]);
     }
 }
 

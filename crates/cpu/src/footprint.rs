@@ -3,26 +3,33 @@
 use volano_program::{Capacity, Footprint, Op, Program};
 
 use crate::{
-    attention::Cache,
-    delta_net::Recurrence,
+    attention::{Cache, picking_bytes},
     experts::feed_forwards,
+    forward::State,
     isa::Core,
     matrix::{Inputs, Layout},
 };
 
 pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footprint {
     let widths = program.widths();
-    let mut tokens = capacity.prompt_tokens + capacity.outputs;
+    let mut all = capacity.prompt_tokens + capacity.outputs;
     let (mut values, mut inputs, mut inners) = (vec![0; widths.len()], [0; 2], [0; 2]);
-    let (mut state, mut launches) = (0, 0);
-    for op in program.ops() {
+    let (mut state, mut picking, mut launches) = (0, 0, 0);
+    for (index, op) in program.ops().iter().enumerate() {
+        if let Op::Select(_) = op {
+            all = capacity.outputs;
+        }
+        let tokens = all / program.pooling(index);
+        state += State::holder_bytes::<C>(op);
         match op {
-            Op::Select(_) => tokens = capacity.outputs,
-            Op::Attention(op) => launches += 1 + usize::from(op.has_cache()),
-            Op::DeltaNet(op) => {
-                state += Recurrence::holder_bytes::<C>(op);
-                launches += 1;
+            Op::Attention(op) => {
+                launches += 1 + usize::from(op.has_cache());
+                if let Some(indexer) = &op.indexer {
+                    picking = picking.max(picking_bytes(indexer, tokens, capacity.context));
+                    launches += 1;
+                }
             }
+            Op::DeltaNet(_) | Op::Ngrams(_) => launches += 1,
             Op::Project(op) => {
                 inputs[0] = inputs[0].max(tokens * Inputs::row_bytes(widths[op.input.0]));
                 launches += 1;
@@ -42,7 +49,7 @@ pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footp
         let value = op.output().0;
         values[value] = values[value].max(tokens * widths[value] * size_of::<f32>());
     }
-    let buffers: usize = values.iter().chain(&inputs).chain(&inners).sum();
+    let buffers: usize = values.iter().chain(&inputs).chain(&inners).chain([&picking]).sum();
     Footprint {
         weights: Layout::new(c, program).bytes as u64,
         scratch: buffers.saturating_add(capacity.slots.saturating_mul(state)) as u64,

@@ -7,21 +7,25 @@ use std::{
 };
 
 use volano_program::{
-    BackendError, Capacity, LoadProgress, Noise, Op, Program, Sampling, TokenId, Value,
-    host::{Kernels, Span},
+    BackendError, Capacity, LoadProgress, Noise, Op, Patches, Program, Sampling, TokenId, Value,
+    host::{Kernels, Span, Trails},
 };
 
 use crate::{
     attention::{Attend, Cache, Turns},
     delta_net::Recurrence,
-    elementwise::{Values, embed, gate, mix, permute, select},
+    elementwise::{
+        Values, adjust, gate, join_patches, mix, normalize_runs, permute, pixels, select,
+    },
     experts::{Mixture, Scratch},
     isa::Core,
     matrix::{Layout, Store},
     memory::grown,
     pool::Pool,
     project::project,
+    residual::{Infusion, blend, spread},
     sample,
+    tables::{embed, locate, ngrams, stand_in},
 };
 
 pub(crate) struct Loaded<C: Core> {
@@ -31,13 +35,53 @@ pub(crate) struct Loaded<C: Core> {
     store: Store<C>,
     /// For the layers that see everything, and for those with a window.
     caches: [Cache; 2],
-    /// One for each DeltaNet op.
-    recurrences: Vec<Recurrence>,
+    /// One for each op.
+    states: Vec<State>,
     /// One for each value.
     buffers: Vec<Vec<f32>>,
     /// Projections share the inputs of the first.
     scratch: [Scratch; 2],
     op_times: Vec<Duration>,
+    /// The slots for which the last pass could not read some weights.
+    unreadable: Vec<usize>,
+}
+
+/// What an op keeps for every slot and snapshot.
+pub(crate) enum State {
+    Nothing,
+    DeltaNet(Recurrence),
+    Infuse(Infusion),
+    Ngrams(Trails<TokenId>),
+}
+
+impl State {
+    fn new<C: Core>(op: &Op, holders: usize) -> Result<Self, BackendError> {
+        Ok(match op {
+            Op::DeltaNet(op) => Self::DeltaNet(Recurrence::new::<C>(op, holders)?),
+            Op::Infuse(op) => Self::Infuse(Infusion::new(op)),
+            Op::Ngrams(op) => Self::Ngrams(Trails::of_tokens(op)),
+            _ => Self::Nothing,
+        })
+    }
+
+    /// The most bytes that a slot or a snapshot takes.
+    pub fn holder_bytes<C: Core>(op: &Op) -> usize {
+        match op {
+            Op::DeltaNet(op) => Recurrence::holder_bytes::<C>(op),
+            Op::Infuse(op) => Infusion::new(op).shares.holder_bytes(),
+            Op::Ngrams(op) => Trails::of_tokens(op).holder_bytes(),
+            _ => 0,
+        }
+    }
+
+    fn copy(&mut self, from: usize, to: usize) {
+        match self {
+            Self::Nothing => {}
+            Self::DeltaNet(recurrence) => recurrence.copy(from, to),
+            Self::Infuse(infusion) => infusion.shares.copy(from, to),
+            Self::Ngrams(tokens) => tokens.copy(from, to),
+        }
+    }
 }
 
 impl<C: Core> Loaded<C> {
@@ -52,10 +96,7 @@ impl<C: Core> Loaded<C> {
             BackendError::Device(format!("cannot start {threads} threads: {error}").into())
         })?;
         let holders = capacity.slots + capacity.snapshots;
-        let recurrences = program.ops().iter().filter_map(|op| match op {
-            Op::DeltaNet(op) => Some(Recurrence::new::<C>(op, holders)),
-            _ => None,
-        });
+        let states = program.ops().iter().map(|op| State::new::<C>(op, holders));
         Ok(Self {
             c,
             program: program.clone(),
@@ -63,70 +104,99 @@ impl<C: Core> Loaded<C> {
                 Cache::new(program, false, capacity.pages)?,
                 Cache::new(program, true, capacity.window_pages)?,
             ],
-            recurrences: recurrences.collect::<Result<_, _>>()?,
+            states: states.collect::<Result<_, _>>()?,
             store: Store::load(Layout::new(c, program), &mut pool, progress)?,
             pool,
             buffers: vec![Vec::new(); program.widths().len()],
             scratch: Default::default(),
             op_times: Vec::new(),
+            unreadable: Vec::new(),
         })
     }
 }
 
 impl<C: Core> Kernels for Loaded<C> {
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
-        let Self { program, pool, store, caches, recurrences, buffers, scratch, op_times, .. } =
-            self;
+        let Self {
+            program,
+            pool,
+            store,
+            caches,
+            states,
+            buffers,
+            scratch,
+            op_times,
+            unreadable,
+            ..
+        } = self;
         let (c, widths) = (self.c, program.widths());
         let mut tokens: usize = spans.iter().map(|span| span.tokens.len()).sum();
-        let (mut known_turns, mut layer) = (Vec::new(), 0);
+        let (mut known_turns, no_patches) = (Vec::new(), Patches::default());
+        let patches = spans.first().and_then(|span| span.patches).unwrap_or(&no_patches);
         op_times.clear();
+        unreadable.clear();
         // The logits are computed in the caller's buffer.
-        mem::swap(logits, &mut buffers[program.logits().0]);
-        for (index, op) in program.ops().iter().enumerate() {
-            let (start, value) = (Instant::now(), op.output().0);
+        let result = (!program.is_tower()).then(|| program.logits().0);
+        result.into_iter().for_each(|value| mem::swap(logits, &mut buffers[value]));
+        for (index, (op, state)) in program.ops().iter().zip(states).enumerate() {
+            let (start, value, pooling) = (Instant::now(), op.output().0, program.pooling(index));
             let mut buffer = mem::take(&mut buffers[value]);
-            let values = Values { buffers, widths, tokens };
+            let values = Values { buffers, widths, tokens: tokens / pooling };
             if let Op::Select(_) = op {
                 tokens = spans.iter().map(|span| span.outputs).sum();
             }
-            let output = grown(&mut buffer, tokens * widths[value]);
-            match op {
-                Op::Embed(op) => embed(op, spans, index == 0, output)?,
-                Op::Project(op) => {
+            let output = grown(&mut buffer, tokens / pooling * widths[value]);
+            match (op, state) {
+                (Op::Project(op), _) => {
                     let inputs = &mut scratch[0].inputs;
                     project(c, pool, store, inputs, op, values.all(op.input), output);
                 }
-                Op::Attention(op) => {
+                (Op::Attention(op), _) => {
                     let turns = Turns::find(&mut known_turns, pool, &op.rotary, spans);
                     let (sheets, cache) = caches[usize::from(op.window.is_some())].open(index);
-                    let input = values.all(op.input);
-                    Attend { c, op, sheets, turns, spans, input }.run(pool, cache, output);
+                    let (input, input_width) = (values.all(op.input), widths[op.input.0]);
+                    Attend { c, op, sheets, turns, spans, input, input_width }
+                        .run(pool, cache, output);
                 }
-                Op::DeltaNet(op) => {
-                    recurrences[layer].run(c, pool, op, spans, values.all(op.input), output);
-                    layer += 1;
-                }
-                Op::Experts(op) => {
+                (Op::Experts(op), _) => {
                     let x = if op.input == op.output { &*output } else { values.all(op.input) };
                     let scores = values.all(op.scores);
                     Mixture::new(c, pool, store, scratch, op, x, scores).run(pool, output);
                 }
-                Op::Mix(op) => mix(c, pool, op, values, output),
-                Op::Gate(op) => gate(c, pool, op, values, output),
-                Op::Permute(op) => permute(pool, op, values, output),
-                Op::Select(op) => select(spans, widths[value], values.all(op.input), output),
-                other => {
-                    let (device, reason) = ("cpu".to_owned(), "it has no kernel".to_owned());
-                    return Err(BackendError::Unsupported { device, op: other.name(), reason });
+                (Op::DeltaNet(op), State::DeltaNet(state)) => {
+                    state.run(c, pool, op, spans, values.all(op.input), output);
                 }
+                (Op::Infuse(op), State::Infuse(state)) => state.run(c, op, spans, values, output),
+                (Op::Ngrams(op), State::Ngrams(state)) => {
+                    unreadable.extend(ngrams(pool, op, state, spans, output));
+                }
+                (Op::DeltaNet(_) | Op::Infuse(_) | Op::Ngrams(_), _) => {
+                    unreachable!("each op has its own kind of state")
+                }
+                (Op::Embed(op), _) => unreadable.extend(embed(op, spans, index == 0, output)),
+                (Op::StandIn(op), _) => stand_in(op, spans, widths[value], output),
+                (Op::Mix(op), _) => mix(c, pool, op, values, output),
+                (Op::Gate(op), _) => gate(c, pool, op, values, output),
+                (Op::Permute(op), _) => permute(c, pool, op, values, output),
+                (Op::Normalize(op), _) => normalize_runs(c, pool, op, values, output),
+                (Op::Adjust(op), _) => adjust(c, pool, op, values, output),
+                (Op::Blend(op), _) => blend(c, pool, op, values, output),
+                (Op::Spread(op), _) => spread(c, pool, op, values, output),
+                (Op::Select(op), _) => select(spans, widths[value], values.all(op.input), output),
+                (Op::Pixels(op), _) => pixels(op, patches, output),
+                (Op::Locate(op), _) => locate(pool, op, patches, output)?,
+                (Op::Pool(op), _) => join_patches(c, pool, op, values, output),
             }
             buffers[value] = buffer;
             op_times.push(start.elapsed());
         }
-        mem::swap(logits, &mut buffers[program.logits().0]);
+        result.into_iter().for_each(|value| mem::swap(logits, &mut buffers[value]));
         logits.truncate(tokens * program.vocabulary());
         Ok(())
+    }
+
+    fn unreadable(&self) -> &[usize] {
+        &self.unreadable
     }
 
     fn vectors(&self, value: Value) -> Vec<&[f32]> {
@@ -138,7 +208,7 @@ impl<C: Core> Kernels for Loaded<C> {
     }
 
     fn copy_state(&mut self, from: usize, to: usize) {
-        self.recurrences.iter_mut().for_each(|recurrence| recurrence.copy(from, to));
+        self.states.iter_mut().for_each(|state| state.copy(from, to));
     }
 
     fn log_sum_exp(&mut self, logits: &[f32]) -> Option<f32> {

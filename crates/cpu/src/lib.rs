@@ -7,6 +7,7 @@
 #![expect(unsafe_code, reason = "intrinsics, and threads that share an output")]
 
 mod attention;
+mod convolution;
 mod delta_net;
 mod elementwise;
 mod experts;
@@ -18,15 +19,17 @@ mod matrix;
 mod memory;
 mod pool;
 mod project;
+mod residual;
 mod sample;
 mod stream;
+mod tables;
 
 use std::{num::NonZeroUsize, process, thread};
 
 use sysinfo::{Pid, Process, ProcessesToUpdate, System};
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Footprint, LoadProgress, Program,
-    host::{self, HostBackend},
+    Backend, BackendError, Capacity, Device, Encoder, Footprint, LoadProgress, Program, Tower,
+    host::{self, HostBackend, HostEncoder, tower_capacity},
 };
 
 use forward::Loaded;
@@ -137,6 +140,19 @@ impl Device for Cpu {
     ) -> Result<Box<dyn Backend>, BackendError> {
         self.loader.load(self.threads, program, capacity, progress)
     }
+
+    fn tower_footprint(&self, tower: &Tower) -> Result<u64, BackendError> {
+        let footprint = self.loader.footprint(tower.program(), &tower_capacity(tower));
+        Ok(footprint.weights + footprint.scratch + footprint.page * tower.pages() as u64)
+    }
+
+    fn load_tower(
+        &self,
+        tower: &Tower,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Encoder>, BackendError> {
+        self.loader.load_tower(self.threads, tower, progress)
+    }
 }
 
 /// A [`Core`] with its type erased.
@@ -152,6 +168,13 @@ trait Loader: Send + Sync {
         capacity: &Capacity,
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Backend>, BackendError>;
+
+    fn load_tower(
+        &self,
+        threads: NonZeroUsize,
+        tower: &Tower,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Encoder>, BackendError>;
 }
 
 impl<C: Core> Loader for C {
@@ -175,5 +198,16 @@ impl<C: Core> Loader for C {
         let load =
             |program: &_, capacity: &_| Loaded::new(*self, threads, program, capacity, progress);
         Ok(Box::new(HostBackend::load(program, capacity, load)?))
+    }
+
+    fn load_tower(
+        &self,
+        threads: NonZeroUsize,
+        tower: &Tower,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Encoder>, BackendError> {
+        let kernels =
+            Loaded::new(*self, threads, tower.program(), &tower_capacity(tower), progress)?;
+        Ok(Box::new(HostEncoder::new(kernels, tower)))
     }
 }

@@ -3,12 +3,12 @@
 use std::{any::Any, cell::Cell, ops::Range};
 
 use bytemuck::Zeroable;
-use volano_program::{Activation, Curve, Project, Weights};
+use volano_program::{Activation, Project, Weights};
 
 use crate::{
     isa::Core,
-    math::{activate, add_scaled, soft_cap},
-    matrix::{BATCH, Inputs, Packed, Source, Store, Wide, Widened, batches, wide},
+    math::{activate, add_scaled, bend},
+    matrix::{BATCH, Inputs, Packed, Source, Store, Wide, Widened, batches},
     memory::Disjoint,
     pool::Pool,
 };
@@ -65,8 +65,10 @@ pub(crate) fn project<C: Core>(
                     };
                     let rows = part.packed.rows(strip);
                     for (token, products) in batch.clone().zip(products) {
-                        if let Some(Curve::Cap(cap)) = op.curve {
-                            *products = wide!(t => soft_cap(c, cap, products[t]));
+                        if let Some(curve) = op.curve {
+                            for product in &mut *products {
+                                *product = bend(c, curve, *product);
+                            }
                         }
                         let products = &bytemuck::cast_slice(products)[..rows.len()];
                         let start = token * width + part.first_output;

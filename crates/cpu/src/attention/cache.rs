@@ -2,7 +2,8 @@
 //!
 //! A *sheet* is one head's share of one page. Its keys come first, one element of all positions
 //! after another, and then its values, one position after another. That way lanes are outputs in
-//! both of attention's products.
+//! both of attention's products. Under an indexer the keys are laid out like that a block at a
+//! time, so that a block can be read alone, and picked blocks are gathered into a plain sheet.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -10,6 +11,7 @@ use half::{f16, slice::HalfFloatSliceExt};
 use memmap2::MmapMut;
 use volano_program::{BackendError, Keys, Op, PAGE_TOKENS, PageId, Program};
 
+use super::indexer::Index;
 use crate::{isa::MAX_LANES, memory::reserve};
 
 /// One pool of pages: that of the layers with a window, or that of the rest.
@@ -39,9 +41,12 @@ impl Cache {
 pub(crate) struct Sheets {
     page: usize,
     first: usize,
+    heads: usize,
     key_width: usize,
     /// The head's width, rounded up to whole vectors.
     pub value_width: usize,
+    /// It follows the sheets.
+    pub(super) index: Option<Index>,
 }
 
 impl Sheets {
@@ -58,8 +63,17 @@ impl Sheets {
                 continue;
             }
             let value_width = op.head_width.next_multiple_of(MAX_LANES);
-            let sheets = Self { page: 0, first: page, key_width: op.head_width, value_width };
-            page += op.kv_heads * sheets.size();
+            // No cache of a tower outlives its op.
+            let first = if program.is_tower() { 0 } else { page };
+            let sheets = Self {
+                page: 0,
+                first,
+                heads: op.kv_heads,
+                key_width: op.head_width,
+                value_width,
+                index: op.indexer.as_ref().map(Index::new),
+            };
+            page = page.max(sheets.locate_index(PageId(0)).end);
             first_size.get_or_insert(sheets.size());
             all.insert(index, sheets);
         }
@@ -72,13 +86,23 @@ impl Sheets {
         (all, page)
     }
 
-    fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         (self.key_width + self.value_width) * PAGE_TOKENS
     }
 
     pub fn locate(&self, page: PageId, head: usize) -> Range<usize> {
         let start = page.0 as usize * self.page + self.first + head * self.size();
         start..start + self.size()
+    }
+
+    pub fn locate_index(&self, page: PageId) -> Range<usize> {
+        let start = self.locate(page, self.heads).start;
+        start..start + self.index.map_or(0, Index::size)
+    }
+
+    /// Positions whose keys lie together.
+    pub fn block(&self) -> usize {
+        self.index.map_or(PAGE_TOKENS, |index| index.block)
     }
 
     /// A sheet's keys and its values.
@@ -92,10 +116,37 @@ impl Sheets {
         let row = &mut values[place * self.value_width..][..self.key_width];
         // The value's row serves to narrow the key first.
         row.convert_from_f32_slice(key);
-        for (elements, &element) in keys.chunks_exact_mut(PAGE_TOKENS).zip(&*row) {
+        let (block, within) = (self.block(), place % self.block());
+        let keys = &mut keys[(place - within) * self.key_width..];
+        for (elements, &element) in keys.chunks_exact_mut(block).zip(&*row) {
             // An infinite key could score minus infinity, and so go unnoticed.
-            elements[place] = if element.is_finite() { element } else { f16::NAN };
+            elements[within] = if element.is_finite() { element } else { f16::NAN };
         }
         row.convert_from_f32_slice(value);
+    }
+
+    /// The keys and the values of the block that starts at one `place` of a sheet.
+    pub fn block_at<'a>(&self, sheet: &'a [f16], place: usize) -> [&'a [f16]; 2] {
+        let (keys, values) = self.split(sheet);
+        [(keys, self.key_width), (values, self.value_width)]
+            .map(|(all, width)| &all[place * width..][..self.block() * width])
+    }
+
+    /// Copies a block to one `place` of a plain sheet.
+    #[inline(always)]
+    pub fn gather(&self, [keys, values]: [&[f16]; 2], plain: &mut [f16], place: usize) {
+        #[inline(always)]
+        fn scatter(block: usize, from: &[f16], to: &mut [f16], place: usize) {
+            for (from, to) in from.chunks_exact(block).zip(to.as_chunks_mut::<PAGE_TOKENS>().0) {
+                to[place..][..block].copy_from_slice(from);
+            }
+        }
+        let (to_keys, to_values) = plain.split_at_mut(self.key_width * PAGE_TOKENS);
+        // A copy of a known length is one move.
+        match self.block() {
+            4 => scatter(4, keys, to_keys, place),
+            block => scatter(block, keys, to_keys, place),
+        }
+        to_values[place * self.value_width..][..values.len()].copy_from_slice(values);
     }
 }

@@ -6,6 +6,7 @@
 //! bundle's splits or several share them.
 
 mod cache;
+mod indexer;
 mod product;
 mod rotary;
 mod softmax;
@@ -16,14 +17,16 @@ use half::f16;
 use volano_program::{Attention, PAGE_TOKENS, PageId, host::Span};
 
 use crate::{
-    isa::Core,
-    math::{damp, load_padded, normalize, store_clipped},
+    isa::{CACHE_LINE, Core},
+    math::{damp_all, normalize},
     memory::Disjoint,
     pool::Pool,
     stream::Stream,
+    tables::tokens,
 };
 pub(crate) use cache::Cache;
 use cache::Sheets;
+pub(crate) use indexer::picking_bytes;
 use product::Product;
 pub(crate) use rotary::Turns;
 use softmax::Mix;
@@ -41,38 +44,62 @@ pub(crate) struct Attend<'a, C> {
     pub turns: &'a Turns,
     pub spans: &'a [Span<'a>],
     pub input: &'a [f32],
+    pub input_width: usize,
 }
 
 struct Bundle<'a> {
     kv_head: usize,
     /// Its tokens' indices in the step.
     tokens: Range<usize>,
-    /// That of its first token.
-    position: usize,
+    /// The positions that each of them sees.
+    visible: &'a [Range<usize>],
     pages: &'a [PageId],
+    /// The blocks that its positions are counted through, if they are not all.
+    picks: Option<&'a [u32]>,
+}
+
+impl Bundle<'_> {
+    /// The positions that any of its tokens sees.
+    fn context(&self) -> Range<usize> {
+        let ends = self.visible.iter().map(|visible| visible.end);
+        self.visible[0].start..ends.max().unwrap_or(0)
+    }
+
+    fn splits(&self) -> Range<usize> {
+        let context = self.context();
+        context.start / SPLIT..context.end.div_ceil(SPLIT)
+    }
 }
 
 impl<C: Core> Attend<'_, C> {
     pub fn run(&self, pool: &mut Pool, cache: &mut [f16], output: &mut [f32]) {
+        let Attention { kv_heads, ref indexer, .. } = *self.op;
         if self.op.has_cache() {
             let sheets = Disjoint::new(cache);
-            pool.run(self.op.kv_heads, |heads| heads.for_each(|head| self.remember(head, &sheets)));
+            pool.run(kv_heads + usize::from(indexer.is_some()), |heads| {
+                heads.for_each(|head| match indexer {
+                    Some(indexer) if head == kv_heads => self.remember_index(indexer, &sheets),
+                    _ => self.remember(head, &sheets),
+                });
+            });
         }
 
-        let (cache, output, bundles) = (&*cache, Disjoint::new(output), self.bundles());
+        let (cache, output) = (&*cache, Disjoint::new(output));
+        let picks = indexer.as_ref().map_or(Vec::new(), |indexer| self.pick(indexer, pool, cache));
+        let visible = self.visible(&picks);
+        let bundles = self.bundles(&visible, &picks);
         let enough_bundles = bundles.len() >= 4 * pool.threads();
-        if enough_bundles || bundles.iter().all(|bundle| self.splits(bundle).len() == 1) {
+        if enough_bundles || bundles.iter().all(|bundle| bundle.splits().len() == 1) {
             return pool.for_each(&bundles, |bundle| {
                 let queries = self.queries(bundle);
-                let mixes =
-                    self.splits(bundle).map(|split| self.mix(cache, bundle, &queries, split));
+                let mixes = bundle.splits().map(|split| self.mix(cache, bundle, &queries, split));
                 self.finish(bundle, mixes, &output);
             });
         }
         let mut mixes: Vec<Vec<OnceLock<Mix>>> =
-            bundles.iter().map(|b| self.splits(b).map(|_| OnceLock::new()).collect()).collect();
+            bundles.iter().map(|b| b.splits().map(|_| OnceLock::new()).collect()).collect();
         let tasks = bundles.iter().zip(&mixes).flat_map(|(bundle, mixes)| {
-            self.splits(bundle).zip(mixes).map(move |(split, mix)| (bundle, split, mix))
+            bundle.splits().zip(mixes).map(move |(split, mix)| (bundle, split, mix))
         });
         pool.for_each(tasks, |&mut (bundle, split, mix)| {
             mix.get_or_init(|| self.mix(cache, bundle, &self.queries(bundle), split));
@@ -87,40 +114,46 @@ impl<C: Core> Attend<'_, C> {
         self.op.heads / self.op.kv_heads
     }
 
+    fn input_of(&self, token: usize) -> &[f32] {
+        &self.input[token * self.input_width..][..self.input_width]
+    }
+
     /// One head of the input, counting through queries, keys, values and gates.
     fn head(&self, token: usize, head: usize) -> &[f32] {
-        let Attention { heads, head_width, gated, .. } = *self.op;
-        let all = self.op.heads_before()[2] + if gated { heads } else { 0 };
-        &self.input[(token * all + head) * head_width..][..head_width]
+        &self.input_of(token)[head * self.op.head_width..][..self.op.head_width]
     }
 
-    /// The positions that a token at `position` sees.
-    fn visible(&self, position: usize) -> Range<usize> {
-        self.op.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    /// The positions that each token sees.
+    fn visible(&self, picks: &[Vec<u32>]) -> Vec<Range<usize>> {
+        let of_token = |(token, (span, index)): (usize, (&Span<'_>, usize))| {
+            let position = span.position + index;
+            if let Some(indexer) = &self.op.indexer {
+                return indexer::gathered(indexer, &picks[token], position);
+            }
+            let start = self.op.window.map_or(0, |window| (position + 1).saturating_sub(window));
+            start..span.reach(self.op, index)
+        };
+        tokens(self.spans).enumerate().map(of_token).collect()
     }
 
-    /// The positions that any of a bundle's tokens sees.
-    fn context(&self, bundle: &Bundle<'_>) -> Range<usize> {
-        self.visible(bundle.position).start..bundle.position + bundle.tokens.len()
-    }
-
-    fn splits(&self, bundle: &Bundle<'_>) -> Range<usize> {
-        let context = self.context(bundle);
-        context.start / SPLIT..context.end.div_ceil(SPLIT)
-    }
-
-    fn bundles(&self) -> Vec<Bundle<'_>> {
-        let size = BUNDLE_QUERIES.div_ceil(self.group());
+    /// A token that picks its own blocks shares them with no other.
+    fn bundles<'b>(
+        &'b self,
+        visible: &'b [Range<usize>],
+        picks: &'b [Vec<u32>],
+    ) -> Vec<Bundle<'b>> {
+        let size = if picks.is_empty() { BUNDLE_QUERIES.div_ceil(self.group()) } else { 1 };
         let mut bundles = Vec::new();
         for kv_head in 0..self.op.kv_heads {
             let mut first = 0;
-            for span @ Span { position, tokens, .. } in self.spans {
-                let pages = span.pages_for(self.op);
-                bundles.extend((0..tokens.len()).step_by(size).map(|start| {
-                    let tokens = first + start..first + tokens.len().min(start + size);
-                    Bundle { kv_head, tokens, position: position + start, pages }
+            for span in self.spans {
+                let (pages, end) = (span.pages_for(self.op), first + span.tokens.len());
+                bundles.extend((first..end).step_by(size).map(|start| {
+                    let (tokens, picks) = (start..end.min(start + size), picks.get(start));
+                    let visible = &visible[tokens.clone()];
+                    Bundle { kv_head, tokens, visible, pages, picks: picks.map(Vec::as_slice) }
                 }));
-                first += tokens.len();
+                first = end;
             }
         }
         bundles
@@ -183,12 +216,18 @@ impl<C: Core> Attend<'_, C> {
         let count = bundle.tokens.len() * self.group();
         let mut mix = Mix::new(count, self.sheets.value_width);
         let mut scores = vec![[0.0; PAGE_TOKENS]; count];
-        let context = self.context(bundle);
+        let context = bundle.context();
         let (start, end) = (context.start.max(split * SPLIT), context.end.min((split + 1) * SPLIT));
         let sheet = |page: PageId| &cache[self.sheets.locate(page, bundle.kv_head)];
+        let mut gathered = vec![f16::ZERO; self.sheets.index.map_or(0, |_| self.sheets.size())];
         for page in start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
-            let this = sheet(bundle.pages[page]);
-            let next = bundle.pages.get(page + 1).map_or(this, |&next| sheet(next));
+            let (this, next) = if gathered.is_empty() {
+                let this = sheet(bundle.pages[page]);
+                (this, bundle.pages.get(page + 1).map_or(this, |&next| sheet(next)))
+            } else {
+                self.gather(cache, bundle, page * PAGE_TOKENS..end, &mut gathered);
+                (&*gathered, &*gathered)
+            };
             let stream = Stream { bytes: bytemuck::cast_slice(this), next: next.as_ptr().cast() };
             let ((keys, values), depth) = (self.sheets.split(this), self.op.head_width);
             scores.as_flattened_mut().fill(0.0);
@@ -206,6 +245,36 @@ impl<C: Core> Attend<'_, C> {
         mix
     }
 
+    /// Fills a plain sheet with the blocks that hold the first of a bundle's `positions`.
+    fn gather(
+        &self,
+        cache: &[f16],
+        bundle: &Bundle<'_>,
+        positions: Range<usize>,
+        plain: &mut [f16],
+    ) {
+        let (c, size) = (self.c, self.sheets.block());
+        let block = |position: usize| {
+            let start =
+                bundle.picks.map_or(position, |picks| picks[position / size] as usize * size);
+            let sheet = self.sheets.locate(bundle.pages[start / PAGE_TOKENS], bundle.kv_head);
+            self.sheets.block_at(&cache[sheet], start % PAGE_TOKENS)
+        };
+        c.run(
+            #[inline(always)]
+            || {
+                for position in positions.clone().take(PAGE_TOKENS).step_by(size) {
+                    for next in block((position + size).min((positions.end - 1) / size * size)) {
+                        for line in bytemuck::cast_slice::<_, u8>(next).chunks(CACHE_LINE) {
+                            c.prefetch(line.as_ptr());
+                        }
+                    }
+                    self.sheets.gather(block(position), plain, position % PAGE_TOKENS);
+                }
+            },
+        );
+    }
+
     /// Adds a page's values to `mix`. A place that a token does not see may hold anything, so its
     /// score is overwritten and its value is never multiplied, even by zero.
     fn mix_values(
@@ -221,10 +290,10 @@ impl<C: Core> Attend<'_, C> {
         let places = |token: usize| {
             let place =
                 |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
-            let visible = self.visible(bundle.position + token);
+            let visible = &bundle.visible[token];
             place(visible.start)..place(visible.end)
         };
-        let together = if places(0) == places(tokens - 1) { tokens } else { 1 };
+        let together = if (1..tokens).all(|token| places(token) == places(0)) { tokens } else { 1 };
         for token in (0..tokens).step_by(together) {
             let inner = places(token);
             if inner.is_empty() {
@@ -275,11 +344,7 @@ impl<C: Core> Attend<'_, C> {
                     let output = unsafe { output.part(start..start + op.head_width) };
                     whole.finish(query, output);
                     if op.gated {
-                        let gates = self.head(token, op.heads_before()[2] + head);
-                        for (y, gates) in output.chunks_mut(C::LANES).zip(gates.chunks(C::LANES)) {
-                            let gated = damp(c, load_padded(c, y, 0.0), load_padded(c, gates, 0.0));
-                            store_clipped(c, gated, y);
-                        }
+                        damp_all(c, self.head(token, op.heads_before()[2] + head), output);
                     }
                 }
             },

@@ -2,6 +2,7 @@
 
 use volano_program::{Rotary, host::Span};
 
+use super::tokens;
 use crate::pool::Pool;
 
 /// The turns of a step's tokens under one [`Rotary`].
@@ -20,7 +21,9 @@ impl Turns {
         spans: &[Span<'_>],
     ) -> &'a Self {
         let index = known.iter().position(|Self { rotary: other, .. }| {
-            other.magnitude == rotary.magnitude && other.frequencies == rotary.frequencies
+            other.magnitude == rotary.magnitude
+                && other.frequencies == rotary.frequencies
+                && other.axes == rotary.axes
         });
         let index = index.unwrap_or_else(|| {
             known.push(Self::new(pool, rotary, spans));
@@ -30,15 +33,18 @@ impl Turns {
     }
 
     fn new(pool: &mut Pool, rotary: &Rotary, spans: &[Span<'_>]) -> Self {
-        let positions = || spans.iter().flat_map(|span| (span.position..).take(span.tokens.len()));
-        let pairs = rotary.frequencies.len();
-        let mut table = vec![0.0; positions().count() * 2 * pairs];
-        pool.for_each(table.chunks_mut(2 * pairs.max(1)).zip(positions()), |(row, position)| {
-            for (pair, frequency) in rotary.frequencies.iter().enumerate() {
-                let (sin, cos) = (*position as f32 * frequency).sin_cos();
-                (row[pair], row[pairs + pair]) = (cos * rotary.magnitude, sin * rotary.magnitude);
-            }
+        let size = 2 * rotary.frequencies.len();
+        let mut table = vec![0.0; tokens(spans).count() * size];
+        pool.for_each(table.chunks_mut(size.max(1)).zip(tokens(spans)), |(row, (span, index))| {
+            fill(rotary, span.coordinates_of(*index), row);
         });
+        Self { rotary: rotary.clone(), table }
+    }
+
+    /// Those of one token, which need not be in this step.
+    pub fn at(rotary: &Rotary, coordinates: [u32; 3]) -> Self {
+        let mut table = vec![0.0; 2 * rotary.frequencies.len()];
+        fill(rotary, coordinates, &mut table);
         Self { rotary: rotary.clone(), table }
     }
 
@@ -51,5 +57,13 @@ impl Turns {
         for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines)) {
             (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         }
+    }
+}
+
+fn fill(rotary: &Rotary, coordinates: [u32; 3], row: &mut [f32]) {
+    let pairs = rotary.frequencies.len();
+    for (pair, frequency) in rotary.frequencies.iter().enumerate() {
+        let (sin, cos) = (coordinates[rotary.axis(pair)] as f32 * frequency).sin_cos();
+        (row[pair], row[pairs + pair]) = (cos * rotary.magnitude, sin * rotary.magnitude);
     }
 }
