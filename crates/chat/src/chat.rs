@@ -48,7 +48,7 @@ impl Chat {
         let (prompt, shape, constraint) = self.prepare(request)?;
         let end_tokens =
             if request.ignore_eos && !shape.constrained { Vec::new() } else { self.end_tokens() };
-        let prompt_tokens = prompt.len();
+        let prompt_ids = Arc::<[TokenId]>::from(&*prompt);
         let order = volano_engine::Request {
             constraint,
             bans: shape.bans(tokenizer),
@@ -70,7 +70,7 @@ impl Chat {
             let stops = Stops::new(&request.stop);
             let transcript =
                 Transcript::new(tokenizer.clone(), shape, stops, end_tokens, starts_text);
-            Ok(Reply::new(self.engine.submit(order)?, transcript, prompt_tokens))
+            Ok(Reply::new(self.engine.submit(order)?, transcript, prompt_ids.clone()))
         });
         replies.collect()
     }

@@ -166,12 +166,12 @@ impl Codec {
 
     fn find_end_tokens(&self, text: &Text) -> Vec<TokenId> {
         let tokenizer = &self.tokenizer;
-        let eos = text.special_tokens.get("eos_token").and_then(|eos| tokenizer.id(eos));
-        let known = TERMINATORS.into_iter().filter_map(|name| tokenizer.id(name));
+        let names = text.end_strings.iter().map(String::as_str).chain(TERMINATORS);
+        let known = names.filter_map(|name| tokenizer.id(name));
         // Some vocabularies have this one as a tag of HTML.
         let closing = tokenizer.id("</s>").filter(|&id| tokenizer.is_special(id));
         let mut ids = text.end_tokens.clone();
-        ids.extend(known.chain(closing).chain(eos).chain(self.template_terminator()));
+        ids.extend(known.chain(closing).chain(self.template_terminator()));
         ids.sort_unstable();
         ids.dedup();
         ids

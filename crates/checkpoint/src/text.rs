@@ -18,6 +18,8 @@ pub struct Text {
     pub special_tokens: BTreeMap<String, String>,
     /// Every id that any of the model's files says ends a turn, ascending.
     pub end_tokens: Vec<TokenId>,
+    /// More such tokens, which the files give only by their spelling.
+    pub end_strings: Vec<String>,
     /// The settings that the model's makers recommend, and neutral ones where they are silent.
     /// If they recommend no sampling at all it is greedy, as in transformers.
     pub sampling: Sampling,

@@ -4,10 +4,11 @@ mod stops;
 mod transcript;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use volano_engine::{self as engine, EngineError, Stream};
-use volano_program::Token;
+use volano_program::{Token, TokenId};
 
 use crate::Message;
 pub(crate) use stops::Stops;
@@ -102,7 +103,7 @@ pub struct Reply {
     stream: Option<Stream>,
     transcript: Transcript,
     ready: VecDeque<Result<Event, EngineError>>,
-    prompt_tokens: usize,
+    prompt: Arc<[TokenId]>,
     cached_tokens: usize,
     generated_tokens: usize,
     /// The engine times the replies that it ends. These time those that a stop string ends.
@@ -111,12 +112,12 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub(crate) fn new(stream: Stream, transcript: Transcript, prompt_tokens: usize) -> Self {
+    pub(crate) fn new(stream: Stream, transcript: Transcript, prompt: Arc<[TokenId]>) -> Self {
         Self {
             stream: Some(stream),
             transcript,
             ready: VecDeque::new(),
-            prompt_tokens,
+            prompt,
             cached_tokens: 0,
             generated_tokens: 0,
             submitted: Instant::now(),
@@ -124,9 +125,14 @@ impl Reply {
         }
     }
 
-    /// Tokens in the prompt.
+    /// The tokens that the model reads.
+    pub fn prompt(&self) -> &Arc<[TokenId]> {
+        &self.prompt
+    }
+
+    /// How many those are.
     pub fn prompt_tokens(&self) -> usize {
-        self.prompt_tokens
+        self.prompt.len()
     }
 
     /// Waits for the rest of the reply, and gives its text and how it ended.
@@ -176,7 +182,7 @@ impl Reply {
         match event {
             Ok(engine::Event::Started { cached_tokens }) => {
                 self.cached_tokens = cached_tokens;
-                self.emit(Event::Prefill { done: cached_tokens, total: self.prompt_tokens });
+                self.emit(Event::Prefill { done: cached_tokens, total: self.prompt.len() });
             }
             Ok(engine::Event::Prefill { done, total }) => self.emit(Event::Prefill { done, total }),
             Ok(engine::Event::PromptLogprobs(tokens)) => self.emit(Event::PromptLogprobs(tokens)),
@@ -210,7 +216,7 @@ impl Reply {
         self.ready.extend(events.into_iter().map(Ok));
         self.emit(Event::Finished(Finish {
             reason,
-            prompt_tokens: self.prompt_tokens,
+            prompt_tokens: self.prompt.len(),
             generated_tokens: self.generated_tokens,
             cached_tokens: self.cached_tokens,
             reasoning_tokens,

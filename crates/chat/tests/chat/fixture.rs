@@ -57,6 +57,7 @@ pub fn text(tokenizer: TokenizerData, template: &str) -> Text {
         templates: [(Text::DEFAULT_TEMPLATE.to_owned(), template.to_owned())].into(),
         special_tokens: [("bos_token".to_owned(), "<s>".to_owned())].into(),
         end_tokens: Vec::new(),
+        end_strings: Vec::new(),
         sampling: Sampling::default(),
     }
 }

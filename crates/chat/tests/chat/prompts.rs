@@ -77,6 +77,6 @@ fn end_tokens_come_from_every_source() {
     vocabulary.types.extend([TokenType::Control, TokenType::Normal]);
     let mut text = gguf(vocabulary, TEMPLATE);
     text.end_tokens = vec![7];
-    text.special_tokens.insert("eos_token".to_owned(), "<b>".to_owned());
-    assert_eq!(Codec::new(&text).unwrap().end_tokens(), [7, CLOSE, PLAIN, PLAIN + 1]);
+    text.end_strings = ["<b>", "xE", "<absent>"].map(String::from).into();
+    assert_eq!(Codec::new(&text).unwrap().end_tokens(), [7, XE, CLOSE, PLAIN, PLAIN + 1]);
 }

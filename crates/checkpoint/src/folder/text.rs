@@ -2,9 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use serde::Deserialize;
 use serde_json::Value;
-use volano_program::TokenId;
 
 use crate::text::{Ids, recommended_sampling};
 use crate::{CheckpointError, Config, Field, Text, TokenizerData, file};
@@ -25,8 +23,7 @@ pub(crate) fn is_text_file(name: &str) -> bool {
 }
 
 pub(crate) fn text(folder: &Path, config: &Config) -> Result<Text, CheckpointError> {
-    let tokenizer_path = folder.join(TOKENIZER);
-    let tokenizer = file::read_text(&tokenizer_path).map_err(|error| match error {
+    let tokenizer = file::read_text(&folder.join(TOKENIZER)).map_err(|error| match error {
         CheckpointError::MissingFile(_) => CheckpointError::NoTokenizer(folder.to_owned()),
         other => other,
     })?;
@@ -34,16 +31,14 @@ pub(crate) fn text(folder: &Path, config: &Config) -> Result<Text, CheckpointErr
     let generation = Config::read_optional(&folder.join(GENERATION_CONFIG))?;
 
     let mut special_tokens = BTreeMap::new();
-    let mut end_strings = Vec::new();
+    let (mut end_tokens, mut end_strings) = (Vec::new(), Vec::new());
     let token_map = Config::read_optional(&folder.join(SPECIAL_TOKENS))?;
     for (name, token) in [&token_map, &tokenizer_config].into_iter().flat_map(named_tokens) {
         if matches!(name, "eos_token" | "eot_token") {
-            end_strings.push(token);
+            end_strings.push(token.to_owned());
         }
         special_tokens.insert(name.to_owned(), token.to_owned());
     }
-    let mut end_tokens = token_ids(&tokenizer, &end_strings)
-        .map_err(|error| CheckpointError::corrupt(&tokenizer_path, error))?;
     for source in [config, &config.section("text_config")?, &generation] {
         end_tokens.extend(source.get("eos_token_id")?.into_iter().flat_map(|Ids(ids)| ids));
     }
@@ -54,6 +49,7 @@ pub(crate) fn text(folder: &Path, config: &Config) -> Result<Text, CheckpointErr
         templates: templates(folder, &tokenizer_config)?,
         special_tokens,
         end_tokens,
+        end_strings,
         sampling: recommended_sampling(&generation, keys, generation.get("do_sample")?)?,
     })
 }
@@ -66,28 +62,6 @@ fn named_tokens(config: &Config) -> impl Iterator<Item = (&str, &str)> {
         .filter_map(|key| Some((key, config.raw(key)?)))
         .chain(extra.map(|(key, token)| (key.as_str(), token)))
         .filter_map(|(key, token)| Some((key, token.get("content").unwrap_or(token).as_str()?)))
-}
-
-/// The ids of those of `tokens` that the tokenizer has.
-fn token_ids(tokenizer: &str, tokens: &[&str]) -> serde_json::Result<Vec<TokenId>> {
-    #[derive(Deserialize)]
-    struct Added {
-        added_tokens: Option<Vec<Value>>,
-    }
-    let added = serde_json::from_str::<Added>(tokenizer)?.added_tokens.unwrap_or_default();
-    let mut ids = Vec::new();
-    for &token in tokens {
-        // The whole vocabulary is costly to parse, and an end token is seldom only there.
-        let id = match added.iter().find(|entry| entry["content"] == token) {
-            Some(entry) => entry["id"].clone(),
-            None => match &serde_json::from_str::<Value>(tokenizer)?["model"]["vocab"] {
-                Value::Array(scored) => scored.iter().position(|entry| entry[0] == token).into(),
-                vocabulary => vocabulary[token].clone(),
-            },
-        };
-        ids.extend(Ids::parse(&id).into_iter().flat_map(|Ids(ids)| ids));
-    }
-    Ok(ids)
 }
 
 /// Jinja files win over the tokenizer's config, as in transformers. The processor's file is last.

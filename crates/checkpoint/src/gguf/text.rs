@@ -43,6 +43,7 @@ pub(crate) fn text(path: &Path) -> Result<Text, CheckpointError> {
         templates: templates(&metadata)?,
         special_tokens,
         end_tokens,
+        end_strings: Vec::new(),
         sampling: recommended_sampling(&metadata, keys.each_ref().map(String::as_str), None)?,
     })
 }

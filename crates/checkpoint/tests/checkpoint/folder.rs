@@ -20,13 +20,9 @@ struct Folder(TempDir);
 
 impl Folder {
     fn new() -> Self {
-        let tokenizer = json!({
-            "added_tokens": [{ "id": 7, "content": "<end>" }],
-            "model": { "vocab": { "</s>": 5 } },
-        });
         Self(tempdir().unwrap())
             .json("config.json", json!({ "vocab_size": 10 }))
-            .json("tokenizer.json", tokenizer)
+            .json("tokenizer.json", json!({}))
             .file("model.safetensors", safetensors("F32", &[2, 2], 16))
     }
 
@@ -96,7 +92,7 @@ fn missing_and_damaged_files_are_named() {
     for (folder, cause) in [
         (Folder::new().without("tokenizer.json"), "no tokenizer"),
         (Folder::new().file("tokenizer.json", LFS_POINTER), "LFS"),
-        (Folder::new().file("tokenizer.json", "{"), "damaged"),
+        (Folder::new().file("tokenizer.json", [0xff]), "damaged"),
     ] {
         assert_says(folder.open().unwrap().text(), &["tokenizer.json", cause]);
     }
@@ -129,7 +125,8 @@ fn end_tokens_are_the_union_of_all_sources() {
         .json("tokenizer_config.json", json!({ "eos_token": { "content": "<end>" } }))
         .json("special_tokens_map.json", json!({ "eos_token": "</s>", "bos_token": "<s>" }));
     let text = folder.text();
-    assert_eq!(text.end_tokens, [2, 3, 5, 7]);
+    assert_eq!(text.end_tokens, [2, 3]);
+    assert_eq!(text.end_strings, ["</s>", "<end>"]);
     assert_eq!(Vec::from_iter(text.special_tokens.values()), ["<s>", "<end>"]);
 }
 
