@@ -8,12 +8,16 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
-use crate::{Server, failure::Failure, routes::HEALTH};
+use crate::{Server, failure::Failure, page, routes::HEALTH};
 
-/// Who may use a server. By default that is any program that can reach it, and no web page.
+const ANY: &str = "*";
+
+/// Who may use a server. By default that is any program that can reach it, and no web page but
+/// its own.
 #[derive(Clone, Default)]
 pub struct Access {
-    /// If set, every route but `/health` needs it, as a bearer token or in `x-api-key`.
+    /// If set, every route but `/health` and the chat page's files needs it, as a bearer token or
+    /// in `x-api-key`.
     pub api_key: Option<String>,
     /// Names that the server may be called by, beside `localhost` and its addresses. `*` is any.
     pub hosts: Vec<String>,
@@ -30,7 +34,7 @@ impl fmt::Debug for Access {
 
 impl Access {
     /// A web page can point a name of its own at this machine, but not an address.
-    fn admits_host(&self, authority: &str, bound: IpAddr) -> bool {
+    fn knows_host(&self, authority: &str, bound: IpAddr) -> bool {
         let Ok(authority) = authority.parse::<Authority>() else { return false };
         let host = authority.host();
         let is_ours = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
@@ -38,6 +42,13 @@ impl Access {
             Err(_) => host.eq_ignore_ascii_case("localhost"),
         };
         is_ours || lists(&self.hosts, host) || lists(&self.hosts, authority.as_str())
+    }
+
+    /// The chat page's origin is the host that it asks for, if that is known to be this server.
+    fn admits_origin(&self, origin: &str, known_host: Option<&str>) -> bool {
+        let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
+        let is_own = authority.is_some() && authority == known_host;
+        is_own || lists(&self.origins, origin) || lists(&self.origins, ANY)
     }
 
     fn admits_key(&self, headers: &HeaderMap) -> bool {
@@ -52,8 +63,7 @@ impl Access {
 }
 
 fn lists(allowed: &[String], name: &str) -> bool {
-    let matches = |entry: &String| entry.trim_end_matches('/').eq_ignore_ascii_case(name);
-    allowed.iter().any(|entry| entry == "*" || matches(entry))
+    allowed.iter().any(|entry| entry.trim_end_matches('/').eq_ignore_ascii_case(name))
 }
 
 /// Stands before every route, known or not.
@@ -67,18 +77,21 @@ pub async fn guard(
     let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
 
     let host = headers.get(header::HOST).map(text);
-    if let Some(host) = host.filter(|host| !access.admits_host(host, bound)) {
-        return Failure::ForeignHost(host).respond(uri);
+    let known_host = host.as_deref().filter(|host| access.knows_host(host, bound));
+    if let Some(host) = host.as_ref().filter(|_| known_host.is_none() && !lists(&access.hosts, ANY))
+    {
+        return Failure::ForeignHost(host.clone()).respond(uri);
     }
     let origin = headers.get(header::ORIGIN).cloned();
-    if let Some(origin) = origin.as_ref().map(text).filter(|page| !lists(&access.origins, page)) {
+    if let Some(origin) = origin.as_ref().map(text).filter(|o| !access.admits_origin(o, known_host))
+    {
         return Failure::ForeignOrigin(origin).respond(uri);
     }
 
     // A browser asks leave before it sends the key.
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if uri.path() == HEALTH || access.admits_key(headers) {
+    } else if is_public(uri.path()) || access.admits_key(headers) {
         next.run(request).await
     } else {
         Failure::WrongKey.respond(uri)
@@ -91,6 +104,10 @@ pub async fn guard(
         ]);
     }
     response
+}
+
+fn is_public(path: &str) -> bool {
+    path == HEALTH || page::FILES.iter().any(|file| file.path == path)
 }
 
 fn preflight(headers: &HeaderMap) -> Response {

@@ -1,9 +1,7 @@
 //! JSON bodies, and the limits on those that come in.
 
-use axum::body::{Body, HttpBody};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::StreamExt;
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -15,22 +13,6 @@ const MAX_VALUES: usize = 4_000_000;
 
 pub fn respond(value: &Value) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], value.to_string()).into_response()
-}
-
-/// Stops as soon as the body, or its declared length, passes the limit.
-pub async fn read(body: Body) -> Result<Vec<u8>, Failure> {
-    if body.size_hint().lower() > MAX_BYTES as u64 {
-        return Err(Failure::TooLarge);
-    }
-    let (mut pieces, mut bytes) = (body.into_data_stream(), Vec::new());
-    while let Some(piece) = pieces.next().await {
-        let piece = piece.map_err(|cause| refuse(format_args!("cannot be read: {cause}")))?;
-        if bytes.len() + piece.len() > MAX_BYTES {
-            return Err(Failure::TooLarge);
-        }
-        bytes.extend_from_slice(&piece);
-    }
-    Ok(bytes)
 }
 
 pub fn parse(mut bytes: Vec<u8>) -> Result<Value, Failure> {
@@ -84,6 +66,6 @@ fn mend_escape(json: &mut [u8]) -> usize {
     }
 }
 
-fn refuse(problem: impl std::fmt::Display) -> Failure {
+pub fn refuse(problem: impl std::fmt::Display) -> Failure {
     Failure::BadRequest(format!("the body {problem}"))
 }

@@ -3,7 +3,7 @@
 //! The connection owns the [`Exchange`], which owns the replies. So a client that leaves drops
 //! them, and that cancels their work.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
 use axum::body::Body;
 use axum::http::header;
@@ -15,11 +15,14 @@ use tokio::time::{Instant, timeout_at};
 use tracing::Span;
 use volano_chat::{Chat, Conversation, Event, Finish, Prompt, Reply, Request};
 use volano_engine::EngineError;
+use volano_program::TokenId;
 
 use crate::{Server, body, failure::Failure, field::Field, sse::Sse};
 
 /// Events that are ready together go out in one write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
+
+pub type Tokens = Arc<[TokenId]>;
 
 /// An API. A value of the type writes the reply to one request.
 pub trait Dialect: Sized + Send + 'static {
@@ -31,8 +34,8 @@ pub trait Dialect: Sized + Send + 'static {
         false
     }
 
-    /// Starts the reply, before the model has read the prompt.
-    fn open(&mut self, prompt_tokens: usize, out: &mut Sse);
+    /// Starts the reply, before the model has read the order's prompts. A refusal has none.
+    fn open(&mut self, prompts: &[Tokens], out: &mut Sse);
 
     /// Takes the next event of one of the order's replies.
     fn event(&mut self, choice: usize, event: Event, out: &mut Sse);
@@ -64,14 +67,14 @@ impl Order {
     }
 
     /// Returns the replies and the prompts' tokens. If one request is refused, none runs.
-    fn submit(self, chat: &Chat) -> Result<(Vec<Reply>, usize), Failure> {
+    fn submit(self, chat: &Chat) -> Result<(Vec<Reply>, Vec<Tokens>), Failure> {
         let (mut request, mut replies) = (self.settings, Vec::new());
         for prompt in self.prompts {
             request.prompt = prompt;
             replies.extend(chat.submit_samples(&request, self.samples)?);
         }
-        let prompt_tokens = replies.iter().step_by(self.samples).map(Reply::prompt_tokens).sum();
-        Ok((replies, prompt_tokens))
+        let prompts = replies.iter().step_by(self.samples).map(Reply::prompt).cloned().collect();
+        Ok((replies, prompts))
     }
 }
 
@@ -102,8 +105,13 @@ pub async fn with_body<T: Send + 'static>(
     body: Body,
     work: impl FnOnce(&Server, &Field<'_>) -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
-    let bytes = body::read(body).await?;
-    off_the_workers(move || work(&server, &Field::root(&body::parse(bytes)?))).await
+    let (bytes, share) = server.intake().receive(body).await?;
+    off_the_workers(move || {
+        // The work goes on if its client leaves, so the share has to stay with it.
+        let _share = share;
+        work(&server, &Field::root(&body::parse(bytes)?))
+    })
+    .await
 }
 
 async fn off_the_workers<T: Send + 'static>(
@@ -134,12 +142,12 @@ impl<D: Dialect> Exchange<D> {
         let (server, span) = (server.clone(), Span::current());
         let mut exchange = Self { server, span, dialect, events: None, out };
         match order.submit(chat) {
-            Ok((replies, prompt_tokens)) => {
-                exchange.dialect.open(prompt_tokens, &mut exchange.out);
+            Ok((replies, prompts)) => {
+                exchange.dialect.open(&prompts, &mut exchange.out);
                 exchange.events = Some(replies.into_iter().enumerate().map(numbered).collect());
             }
             Err(refusal) if exchange.out.is_streamed() && D::streams_refusal(&refusal) => {
-                exchange.dialect.open(0, &mut exchange.out);
+                exchange.dialect.open(&[], &mut exchange.out);
                 exchange.fail(&refusal);
             }
             Err(refusal) => return Err(refusal),

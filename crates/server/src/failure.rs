@@ -21,6 +21,8 @@ pub enum Failure {
     Overflow { tokens: usize, context: usize },
     #[error("the body is larger than the limit of {} MiB", body::MAX_BYTES >> 20)]
     TooLarge,
+    #[error("the body stopped coming, or came too slowly; send the request again")]
+    TooSlow,
     #[error("the API key is missing or wrong; send it as a bearer token or in x-api-key")]
     WrongKey,
     #[error("the host {0:?} is not allowed; start the server with --allow-host to accept it")]
@@ -73,6 +75,7 @@ impl Failure {
             }
             Self::Overflow { .. } => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::TooSlow => (StatusCode::REQUEST_TIMEOUT, "request_timeout"),
             Self::WrongKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
             Self::ForeignHost(_) => (StatusCode::FORBIDDEN, "host_not_allowed"),
             Self::ForeignOrigin(_) => (StatusCode::FORBIDDEN, "origin_not_allowed"),

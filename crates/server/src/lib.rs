@@ -5,11 +5,14 @@
 
 mod access;
 mod body;
+mod connection;
 mod dialects;
 mod exchange;
 mod failure;
 mod field;
+mod intake;
 mod metrics;
+mod page;
 mod routes;
 mod server;
 mod sse;

@@ -13,13 +13,15 @@ use volano_chat::Chat;
 
 use crate::dialects::{ChatCompletions, Completions, Messages, Responses, count_tokens};
 use crate::exchange::{Dialect, generate, with_body};
-use crate::{Server, access, body, failure::Failure, field::Field, tokens};
+use crate::{Server, access, body, failure::Failure, field::Field, page, tokens};
 
 pub const HEALTH: &str = "/health";
 pub const MESSAGES: &str = "/v1/messages";
 
 pub fn router(server: &Server, bound: IpAddr) -> Router {
-    Router::new()
+    let files = page::FILES.iter().map(|file| (file.path, get(async || file.respond())));
+    files
+        .fold(Router::new(), |router, (path, route)| router.route(path, route))
         .route("/v1/chat/completions", generating::<ChatCompletions>(server))
         .route("/v1/completions", generating::<Completions>(server))
         .route("/v1/responses", generating::<Responses>(server))

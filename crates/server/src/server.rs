@@ -1,13 +1,12 @@
 //! The server's life: loading, serving, and the two ways to stop.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{future::pending, io, sync::Arc, time::Duration};
 
-use axum::serve::ListenerExt;
 use tokio::{net::TcpListener, sync::SetOnce, time::sleep};
 use volano_chat::Chat;
 use volano_engine::{EngineError, Health, RequestError};
 
-use crate::{Access, failure::Failure, metrics::Metrics, routes};
+use crate::{Access, connection, failure::Failure, intake::Intake, metrics::Metrics, routes};
 
 /// How long clients are told that the engine has failed, before the server stops.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -23,13 +22,18 @@ pub struct Settings {
     pub access: Access,
     /// The longest silence on a stream.
     pub heartbeat: Duration,
+    /// How long a client may keep the server waiting: for a request's head, for more of its body,
+    /// or to read more of a reply.
+    pub patience: Duration,
 }
 
 impl Settings {
     /// The defaults for a model called `name`.
     pub fn new(name: impl Into<String>) -> Self {
         let (aliases, access) = Default::default();
-        Self { name: name.into(), aliases, access, heartbeat: Duration::from_secs(10) }
+        // Longer than the minute for which proxies keep an idle connection, so that they close it.
+        let (heartbeat, patience) = (Duration::from_secs(10), Duration::from_secs(75));
+        Self { name: name.into(), aliases, access, heartbeat, patience }
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
@@ -60,13 +64,14 @@ struct Shared {
     settings: Settings,
     chat: SetOnce<Chat>,
     metrics: Metrics,
+    intake: Intake,
 }
 
 impl Server {
     /// A server whose model is still loading.
     pub fn new(settings: Settings) -> Self {
-        let metrics = Metrics::new(&settings.name);
-        Self(Arc::new(Shared { settings, chat: SetOnce::new(), metrics }))
+        let (metrics, intake) = (Metrics::new(&settings.name), Intake::new(settings.patience));
+        Self(Arc::new(Shared { settings, chat: SetOnce::new(), metrics, intake }))
     }
 
     /// Gives the server its model, before or while it runs. It keeps the first that it is given.
@@ -82,21 +87,23 @@ impl Server {
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> Result<(), ServeError> {
         let router = routes::router(self, listener.local_addr()?.ip());
-        // Each token is a small write that must not wait for the next. Only a socket that is
-        // already closed refuses the option.
-        let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
-        let serving = axum::serve(listener, router).with_graceful_shutdown(shutdown);
         tokio::select! {
-            served = serving => Ok(served?),
-            Some(failure) = self.engine_failure() => Err(failure.into()),
+            () = connection::serve(listener, router, self.0.settings.patience, shutdown) => {}
+            () = self.engine_has_failed() => {}
+        }
+        self.engine_failure().map_or(Ok(()), |failure| Err(failure.into()))
+    }
+
+    async fn engine_has_failed(&self) {
+        self.0.chat.wait().await.engine().stopped().await;
+        match self.engine_failure() {
+            Some(_) => sleep(LAST_WORDS).await,
+            None => pending().await,
         }
     }
 
-    async fn engine_failure(&self) -> Option<EngineError> {
-        let engine = self.0.chat.wait().await.engine();
-        engine.stopped().await;
-        let Health::Failed(failure) = engine.health() else { return None };
-        sleep(LAST_WORDS).await;
+    fn engine_failure(&self) -> Option<EngineError> {
+        let Health::Failed(failure) = self.0.chat.get()?.engine().health() else { return None };
         Some(failure)
     }
 
@@ -118,6 +125,10 @@ impl Server {
 
     pub(crate) fn settings(&self) -> &Settings {
         &self.0.settings
+    }
+
+    pub(crate) fn intake(&self) -> &Intake {
+        &self.0.intake
     }
 
     pub(crate) fn metrics(&self) -> &Metrics {

@@ -19,6 +19,8 @@ use crate::{Failure, loading::Loading};
 
 /// These only move bytes. More would take cores from a model on the CPU.
 const WORKERS: usize = 2;
+/// Threads that prepare requests, beyond one a core, so that a quick one seldom waits for slow ones.
+const SPARE_THREADS: usize = 16;
 /// How long a signal may go unnoticed.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
 
@@ -38,7 +40,7 @@ pub struct Serve {
     /// Requests that may wait while the batch is full. More are answered with 429 [default: 1024]
     #[arg(long, value_name = "N")]
     queue: Option<usize>,
-    /// Require this key on every route but /health
+    /// Require this key on every route but /health and the chat page
     #[arg(long, value_name = "KEY", env = "VOLANO_API_KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new(), help_heading = ACCESS)]
     api_key: Option<String>,
@@ -59,7 +61,7 @@ impl Serve {
         log.log_internal_errors(false).init();
         let runtime = runtime::Builder::new_multi_thread()
             .worker_threads(WORKERS)
-            .max_blocking_threads(available_parallelism().map_or(1, usize::from).max(4))
+            .max_blocking_threads(available_parallelism().map_or(1, usize::from) + SPARE_THREADS)
             .enable_all()
             .build()
             .map_err(Error::Thread)?;

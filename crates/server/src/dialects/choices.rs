@@ -1,13 +1,13 @@
 //! The reply that Chat Completions and Completions share: a list of choices, whole or in chunks.
 
-use std::{mem::take, num::NonZeroUsize, sync::Arc};
+use std::{mem::take, num::NonZeroUsize};
 
 use serde_json::{Value, json};
 use volano_chat::{Chat, Event, FinishReason, Message, Prompt, Request, Tokenizer};
 use volano_program::{Token, TokenId};
 
 use super::{Ending, fresh_id, unix_time};
-use crate::exchange::{Dialect, Order};
+use crate::exchange::{Dialect, Order, Tokens};
 use crate::{failure::Failure, field::Field, sse::Sse};
 
 /// The most prompts times samples in one request.
@@ -25,6 +25,9 @@ pub trait Style: Clone + Send + 'static {
 
     /// The settings, and each prompt with the style of its choices.
     fn read(body: &Field<'_>, chat: &Chat) -> Result<Batch<Self>, Failure>;
+
+    /// Learns what the prompt became, before anything is written.
+    fn note_prompt(&mut self, _: &[TokenId]) {}
 
     /// The choice in a stream's first chunk.
     fn opening(&self) -> Value;
@@ -55,12 +58,14 @@ struct Choice<S> {
     style: S,
     message: Message,
     ending: Ending,
+    /// Known as soon as the reply has left the queue.
+    cached_tokens: Option<usize>,
     /// Scored and sampled tokens that have not been reported yet.
     tokens: Vec<Token>,
     /// With `return_token_ids`, the sampled ones among them.
     token_ids: Option<Vec<TokenId>>,
     /// With `return_token_ids`, until they are reported.
-    prompt_ids: Option<Arc<[TokenId]>>,
+    prompt_ids: Option<Tokens>,
 }
 
 impl<S: Style> Dialect for Choices<S> {
@@ -71,15 +76,14 @@ impl<S: Style> Dialect for Choices<S> {
         check_count(batch.len().saturating_mul(samples), chat)?;
         let (mut prompts, mut choices) = (Vec::new(), Vec::new());
         for (prompt, style) in batch {
-            let encode = || chat.codec().encode_within(&prompt, chat.engine().context());
-            let prompt_ids = returns_ids.then(encode).transpose()?.map(Arc::from);
             choices.extend((0..samples).map(|_| Choice {
                 style: style.clone(),
                 message: Message::default(),
                 ending: Ending::default(),
+                cached_tokens: None,
                 tokens: Vec::new(),
                 token_ids: returns_ids.then(Vec::new),
-                prompt_ids: prompt_ids.clone(),
+                prompt_ids: None,
             }));
             prompts.push(prompt);
         }
@@ -99,8 +103,13 @@ impl<S: Style> Dialect for Choices<S> {
         Ok((Order { settings, prompts, samples }, reply))
     }
 
-    fn open(&mut self, prompt_tokens: usize, out: &mut Sse) {
-        self.prompt_tokens = prompt_tokens;
+    fn open(&mut self, prompts: &[Tokens], out: &mut Sse) {
+        self.prompt_tokens = prompts.iter().map(|prompt| prompt.len()).sum();
+        for (index, choice) in self.choices.iter_mut().enumerate() {
+            let prompt = &prompts[index / self.samples];
+            choice.style.note_prompt(prompt);
+            choice.prompt_ids = choice.token_ids.is_some().then(|| prompt.clone());
+        }
         for index in 0..self.choices.len() {
             out.data(|| self.chunk(index, self.choices[index].style.opening()));
         }
@@ -110,6 +119,7 @@ impl<S: Style> Dialect for Choices<S> {
         let choice = &mut self.choices[index];
         choice.ending.absorb(&event);
         match event {
+            Event::Prefill { done, .. } => _ = choice.cached_tokens.get_or_insert(done),
             Event::PromptLogprobs(tokens) => choice.tokens.extend(tokens),
             Event::Token(token) => {
                 self.generated_tokens += 1;
@@ -199,8 +209,8 @@ impl<S: Style> Choices<S> {
     fn usage(&self) -> Value {
         let endings = self.choices.iter().map(|choice| &choice.ending);
         // A prompt counts once, however many samples it has.
-        let firsts = endings.clone().step_by(self.samples);
-        let cached: usize = firsts.map(|ending| ending.count(|f| f.cached_tokens)).sum();
+        let firsts = self.choices.iter().step_by(self.samples);
+        let cached: usize = firsts.filter_map(|choice| choice.cached_tokens).sum();
         let reasoning: usize = endings.map(|ending| ending.count(|f| f.reasoning_tokens)).sum();
         json!({
             "prompt_tokens": self.prompt_tokens,

@@ -18,6 +18,7 @@ pub struct TextStyle {
     /// The prompt if it is echoed, and otherwise empty.
     echo: Arc<str>,
     logprobs: bool,
+    scores_prompt: bool,
     /// An echoed prompt's first token, which has no score, until it is reported.
     unscored: Option<TokenId>,
     /// The bytes and the characters of the text that the reported tokens cover.
@@ -47,20 +48,24 @@ impl Style for TextStyle {
             settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
         }
         let read = |prompt| {
-            let encode = || chat.codec().encode_within(&prompt, chat.engine().context());
-            let ids = echoes.then(encode).transpose()?.unwrap_or_default();
             let echo = match &prompt {
                 Prompt::Raw(text) if echoes => text.as_str().into(),
-                Prompt::Tokens(ids) if echoes => tokens::decode(ids, chat)?.into(),
+                // A longer one is about to be refused.
+                Prompt::Tokens(ids) if echoes && ids.len() <= chat.engine().context() => {
+                    tokens::decode(ids, chat)?.into()
+                }
                 _ => Arc::default(),
             };
-            let unscored = ids.first().copied().filter(|_| settings.prompt_logprobs);
-            let style = Self { echo, logprobs: logprobs.is_some(), unscored, covered: (0, 0) };
-            Ok((prompt, style))
+            let (logprobs, scores_prompt) = (logprobs.is_some(), settings.prompt_logprobs);
+            Ok((prompt, Self { echo, logprobs, scores_prompt, unscored: None, covered: (0, 0) }))
         };
         let batch = prompts(&body.get("prompt"), chat)?.into_iter().map(read);
         let batch = batch.collect::<Result<_, Failure>>()?;
         Ok((settings, batch))
+    }
+
+    fn note_prompt(&mut self, prompt: &[TokenId]) {
+        self.unscored = prompt.first().copied().filter(|_| self.scores_prompt);
     }
 
     fn opening(&self) -> Value {

@@ -24,6 +24,22 @@ fn foreign_hosts_and_origins_are_refused() {
 }
 
 #[test]
+fn the_chat_page_is_let_in_unless_any_name_could_pass_for_it() {
+    let server = Running::with("Hi", |settings| {
+        settings.access.hosts = vec!["box.example".into(), "*".into()];
+    });
+    for (host, origin, status) in [
+        ("localhost:8000", "http://localhost:8000", 200),
+        ("box.example", "https://box.example", 200),
+        ("localhost:8000", "http://localhost:8001", 403),
+        ("other.example", "http://other.example", 403),
+    ] {
+        let answer = server.send("GET", "/version", &[("host", host), ("origin", origin)], "");
+        assert_eq!(answer.status, status, "{origin}");
+    }
+}
+
+#[test]
 fn listed_hosts_and_origins_are_let_in() {
     let server = Running::with("Hi", |settings| {
         settings.access.hosts = vec!["box.example".into()];
@@ -43,10 +59,12 @@ fn listed_hosts_and_origins_are_let_in() {
 }
 
 #[test]
-fn the_key_covers_everything_but_health() {
+fn the_key_covers_everything_but_health_and_the_page() {
     let server = Running::with("Hi", |settings| settings.access.api_key = Some("secret".into()));
-    assert_eq!(server.get("/health").status, 200);
-    for route in ["/v1/models", "/metrics", "/version", "/tokenizer_info", "/health/", "/other"] {
+    for route in ["/health", "/", "/page/chat.js"] {
+        assert_eq!(server.get(route).status, 200);
+    }
+    for route in ["/v1/models", "/metrics", "/version", "/tokenizer_info", "/health/", "/page/x"] {
         assert_eq!(server.get(route).expect(401)["error"]["code"], "invalid_api_key");
     }
     assert_eq!(

@@ -1,5 +1,6 @@
 //! Loading, silence, crowds, clients that leave, and the ways to stop.
 
+use std::io::{BufRead, BufReader, Write, read_to_string};
 use std::{net::TcpStream, thread, time::Duration};
 
 use serde_json::{Value, json};
@@ -142,12 +143,62 @@ fn shutdown_lets_running_requests_finish() {
 }
 
 #[test]
+fn a_client_that_stops_sending_is_dropped_but_one_that_waits_is_not() {
+    let server = Running::with("Hi", |settings| settings.patience = Duration::from_millis(500));
+    server.model.script().paused = true;
+    let waiting = server.stream(CHAT, &asking(CHAT, "Hello", json!({})));
+    let (silent, mut half_head) =
+        [(); 2].map(|()| TcpStream::connect(server.address).unwrap()).into();
+    half_head.write_all(b"POST /v1/mess").unwrap();
+    assert!(read_to_string(server.connect(CHAT, 9, "{")).unwrap().starts_with("HTTP/1.1 408"));
+    for socket in [silent, half_head] {
+        assert_eq!(read_to_string(socket).unwrap(), "");
+    }
+    let mut trickle = server.connect(CHAT, 1 << 20, "{");
+    eventually(|| trickle.write_all(b" ").is_err());
+    server.model.script().paused = false;
+    assert_eq!(joined(&waiting.events(), "/choices/0/delta/content"), "Hi");
+}
+
+#[test]
+fn a_client_that_stops_reading_holds_up_neither_others_nor_shutdown() {
+    let mut server = Running::with("Hi", |settings| settings.patience = Duration::from_secs(1));
+    // Far more than the sockets' buffers hold.
+    let more = json!({"n": 6, "top_logprobs": 20, "ignore_eos": true, "max_tokens": 2000});
+    let stalled = server.stream(CHAT, &asking(CHAT, "Hello", more));
+    eventually(|| load(&server) == 0);
+    let reply = server.whole(CHAT, &asking(CHAT, "Hello", json!({})));
+    assert_eq!(reply["choices"][0]["message"]["content"], "Hi");
+    server.ask_to_stop();
+    server.outcome().unwrap();
+    drop(stalled);
+}
+
+#[test]
+fn a_fault_during_shutdown_is_still_a_failure() {
+    let mut server = Running::saying("Hi");
+    server.model.script().paused = true;
+    let stream = server.stream(CHAT, &asking(CHAT, "Hello", json!({})));
+    server.ask_to_stop();
+    server.model.script().broken = true;
+    server.model.script().paused = false;
+    assert!(stream.events().pop().unwrap()["error"].is_object());
+    assert!(matches!(server.outcome(), Err(ServeError::Engine(_))));
+}
+
+#[test]
 fn a_failed_engine_ends_streams_health_and_the_server() {
     let server = Running::saying("Hi");
     server.model.script().paused = true;
     let streams = DIALECTS.map(|route| server.stream(route, &asking(route, "Hello", json!({}))));
+    let whole = endless(&server, CHAT, "Hello", false);
+    eventually(|| load(&server) == DIALECTS.len() + 1);
     server.model.script().broken = true;
     server.model.script().paused = false;
+    assert_eq!(
+        BufReader::new(whole).lines().next().unwrap().unwrap(),
+        "HTTP/1.1 500 Internal Server Error"
+    );
     let errors = ["/error", "/error", "/response/error", "/error"];
     for (stream, pointer) in streams.into_iter().zip(errors) {
         let last: Value = stream.events().pop().unwrap();

@@ -129,6 +129,7 @@ fn text() -> Text {
         templates: [(Text::DEFAULT_TEMPLATE.into(), include_str!("template.jinja").into())].into(),
         special_tokens: special_tokens.map(|(name, text)| (name.into(), text.into())).into(),
         end_tokens: Vec::new(),
+        end_strings: Vec::new(),
         sampling: Sampling { temperature: 0.0, ..Sampling::default() },
     }
 }

@@ -7,7 +7,7 @@ use volano_chat::{Chat, Event, FinishReason, Prompt, ToolCall};
 
 use super::blocks::{Block, Blocks, Change, Kind, State};
 use super::{fresh_id, options};
-use crate::exchange::{Dialect, Order};
+use crate::exchange::{Dialect, Order, Tokens};
 use crate::{failure::Failure, field::Field, sse::Sse, tokens};
 
 /// Clients keep only reasoning that is signed. Nothing checks this when it comes back.
@@ -33,8 +33,8 @@ impl Dialect for Messages {
         Ok((order, Self { id, model, prompt_tokens: 0, blocks: Blocks::default() }))
     }
 
-    fn open(&mut self, prompt_tokens: usize, out: &mut Sse) {
-        self.prompt_tokens = prompt_tokens;
+    fn open(&mut self, prompts: &[Tokens], out: &mut Sse) {
+        self.prompt_tokens = prompts[0].len();
         out.event("message_start", || json!({"message": self.message()}));
     }
 

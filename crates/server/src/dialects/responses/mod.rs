@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use volano_chat::{Chat, Event};
 
 use super::{blocks::Blocks, fresh_id, unix_time};
-use crate::exchange::{Dialect, Order};
+use crate::exchange::{Dialect, Order, Tokens};
 use crate::{failure::Failure, field::Field, sse::Sse};
 use items::Items;
 pub use tools::referred_to;
@@ -71,7 +71,7 @@ impl Dialect for Responses {
         matches!(failure, Failure::Overflow { .. })
     }
 
-    fn open(&mut self, _: usize, out: &mut Sse) {
+    fn open(&mut self, _: &[Tokens], out: &mut Sse) {
         self.events.send(out, "response.created", || json!({"response": self.empty}));
         self.heartbeat(out);
     }
