@@ -8,6 +8,7 @@ use volano_engine::{Constraint, Engine};
 use volano_program::TokenId;
 
 use crate::budget::Budget;
+use crate::codec::Prepared;
 use crate::grammar::{Compiler, Rules};
 use crate::reply::{Stops, Transcript};
 use crate::shape::Shape;
@@ -30,8 +31,8 @@ impl Chat {
         Self { codec: Arc::new(codec), engine, compiler: Arc::default() }
     }
 
-    /// Tokenizes a request and compiles its grammar on this thread, queues it, and returns without
-    /// waiting for the model.
+    /// Tokenizes a request, checks its images and compiles its grammar on this thread, queues it,
+    /// and returns without waiting for the model.
     pub fn submit(&self, request: &Request) -> Result<Reply, RequestError> {
         Ok(self.submit_samples(request, 1)?.remove(0))
     }
@@ -45,7 +46,7 @@ impl Chat {
     ) -> Result<Vec<Reply>, RequestError> {
         let tokenizer = self.codec.tokenizer();
         request.check_stops()?;
-        let (prompt, shape, constraint) = self.prepare(request)?;
+        let (Prepared { tokens: mut prompt, images, shape }, constraint) = self.prepare(request)?;
         let end_tokens =
             if request.ignore_eos && !shape.constrained { Vec::new() } else { self.end_tokens() };
         let prompt_ids = Arc::<[TokenId]>::from(&*prompt);
@@ -54,6 +55,10 @@ impl Chat {
             bans: shape.bans(tokenizer),
             boundaries: shape.message_ends(tokenizer, self.codec.end_tokens(), &prompt),
             fork: shape.first_reasoning(tokenizer, &prompt),
+            images: match &self.codec.vision {
+                Ok(vision) if !images.is_empty() => vision.hand_over(images, &mut prompt)?,
+                _ => Vec::new(),
+            },
             prompt,
             sampling: request.sampling.over(self.codec.sampling()),
             end_tokens: end_tokens.clone(),
@@ -77,14 +82,12 @@ impl Chat {
 
     /// The grammar that [`Self::submit`] would give the engine for `request`, if it needs one.
     pub fn grammar(&self, request: &Request) -> Result<Option<Grammar>, RequestError> {
-        Ok(self.prepare(request)?.2)
+        Ok(self.prepare(request)?.1)
     }
 
-    fn prepare(
-        &self,
-        request: &Request,
-    ) -> Result<(Vec<TokenId>, Shape, Option<Grammar>), RequestError> {
-        let (prompt, mut shape) = self.codec.prepare(&request.prompt, self.engine.context())?;
+    fn prepare(&self, request: &Request) -> Result<(Prepared, Option<Grammar>), RequestError> {
+        let mut prepared = self.codec.prepare(&request.prompt, self.engine.context())?;
+        let Prepared { tokens: prompt, shape, .. } = &mut prepared;
         let has_format = request.format != ResponseFormat::Text;
         // A grammar starts with the reply, and would not know of the text before it.
         if matches!(&request.prompt, Prompt::Chat(chat) if chat.continues)
@@ -94,7 +97,7 @@ impl Chat {
         }
         shape.constrained |= has_format;
         let grammar =
-            shape.constrained.then(|| self.compile(&shape, &request.format)).transpose()?;
+            shape.constrained.then(|| self.compile(shape, &request.format)).transpose()?;
         // Any constraint makes each step wait for its mask, so a budget that cannot bind is left out.
         let room = self.engine.context().saturating_sub(prompt.len());
         let room = request.max_tokens.unwrap_or(room).min(room).saturating_sub(1);
@@ -103,9 +106,9 @@ impl Chat {
         {
             Some(mut budget) => {
                 budget.grammar = grammar;
-                Ok((prompt, shape, Some(Box::new(budget))))
+                Ok((prepared, Some(Box::new(budget))))
             }
-            None => Ok((prompt, shape, grammar)),
+            None => Ok((prepared, grammar)),
         }
     }
 

@@ -3,13 +3,15 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Map;
-use volano_checkpoint::Text;
-use volano_program::{Sampling, TokenId};
+use volano_checkpoint::{ImageFormat, Text};
+use volano_program::{Picture, Sampling, Tiling, TokenId};
 
+use crate::images::{Shown, Vision};
 use crate::shape::Shape;
-use crate::template::Template;
+use crate::template::{Rendered, Template};
 use crate::{
-    Conversation, Message, Prompt, RequestError, TemplateError, Tokenizer, TokenizerError,
+    Conversation, Image, ImageError, Message, Prompt, RequestError, TemplateError, Tokenizer,
+    TokenizerError,
 };
 
 /// Tokens that end a turn in every family that has them, whatever its files declare. Conversion to
@@ -37,10 +39,18 @@ pub struct Codec {
     template: Result<Template, TemplateError>,
     /// Some models have another template for conversations with tools.
     tool_template: Option<Result<Template, TemplateError>>,
+    pub(crate) vision: Result<Arc<Vision>, ImageError>,
     end_tokens: Vec<TokenId>,
     sampling: Sampling,
     template_source: Option<String>,
     special_tokens: BTreeMap<String, String>,
+}
+
+/// A prompt's tokens and images, and what the reply to them can hold.
+pub(crate) struct Prepared {
+    pub tokens: Vec<TokenId>,
+    pub images: Vec<Shown>,
+    pub shape: Shape,
 }
 
 impl Codec {
@@ -61,6 +71,7 @@ impl Codec {
             tokenizer: Arc::new(tokenizer),
             special_tokens: text.special_tokens.clone(),
             template_source: text.templates.get(Text::DEFAULT_TEMPLATE).cloned(),
+            vision: Err(ImageError::TextOnly),
             end_tokens: Vec::new(),
             sampling: text.sampling.clone(),
         };
@@ -68,9 +79,41 @@ impl Codec {
         Ok(codec)
     }
 
+    /// One that takes images, and prepares them in `format` for a tower with this `tiling`.
+    #[must_use]
+    pub fn with_images(self, format: ImageFormat, tiling: Tiling) -> Self {
+        let spelling = self.template.as_ref().map_or("", Template::image);
+        Self {
+            vision: Vision::new(format, tiling, spelling, &self.tokenizer).map(Arc::new),
+            ..self
+        }
+    }
+
+    /// One that refuses each image with `cause`.
+    #[must_use]
+    pub fn without_images(self, cause: ImageError) -> Self {
+        Self { vision: Err(cause), ..self }
+    }
+
+    /// Says why the model cannot be shown any image, if it cannot.
+    pub fn check_vision(&self) -> Result<(), ImageError> {
+        self.vision().map(drop)
+    }
+
+    /// Says why the model cannot be shown `image`, if it cannot. Only the first call for an image
+    /// decodes it.
+    pub fn check_image(&self, image: &Image) -> Result<(), ImageError> {
+        self.vision()?.check(image)
+    }
+
+    /// The pixels that the model sees of `image`.
+    pub fn picture(&self, image: &Image) -> Result<Picture, ImageError> {
+        self.vision()?.picture(image)
+    }
+
     /// The tokens that the model reads for `prompt`.
     pub fn encode(&self, prompt: &Prompt) -> Result<Vec<TokenId>, RequestError> {
-        Ok(self.prepare(prompt, usize::MAX)?.0)
+        Ok(self.prepare(prompt, usize::MAX)?.tokens)
     }
 
     /// Those tokens, unless there are more than `context`, which is found out quickly.
@@ -79,34 +122,39 @@ impl Codec {
         prompt: &Prompt,
         context: usize,
     ) -> Result<Vec<TokenId>, RequestError> {
-        let (ids, _) = self.prepare(prompt, context)?;
-        if ids.len() > context {
-            let tokens = ids.len();
-            return Err(volano_engine::RequestError::PromptTooLong { tokens, context }.into());
-        }
-        Ok(ids)
+        Ok(self.prepare(prompt, context)?.tokens)
     }
 
-    /// The tokens, and what the reply to them can hold, unless they are far beyond `context`.
+    /// Refuses a prompt that does not fit `context`, without decoding any image.
     pub(crate) fn prepare(
         &self,
         prompt: &Prompt,
         context: usize,
-    ) -> Result<(Vec<TokenId>, Shape), RequestError> {
-        Ok(match prompt {
+    ) -> Result<Prepared, RequestError> {
+        let plain = |tokens| Prepared { tokens, images: Vec::new(), shape: Shape::plain() };
+        let prepared = match prompt {
             Prompt::Chat(conversation) => {
-                let template = self.template(conversation)?;
-                let rendered = template.render(conversation)?;
-                self.refuse_flood(&rendered, context)?;
-                let shape = Shape::new(conversation, template, &rendered)?;
-                (self.tokenizer.encode_guarded(&rendered)?, shape)
+                let rendered = self.rendered(conversation)?;
+                self.refuse_flood(&rendered.text, context)?;
+                let shape = Shape::new(conversation, self.template(conversation)?, &rendered.text)?;
+                let (tokens, images) = match &self.vision {
+                    Ok(vision) => vision.encode(&rendered, &self.tokenizer)?,
+                    Err(_) => (self.tokenizer.encode_guarded(&rendered.text)?, Vec::new()),
+                };
+                Prepared { tokens, images, shape }
             }
             Prompt::Raw(text) => {
                 self.refuse_flood(text, context)?;
-                (self.tokenizer.encode_document(text)?, Shape::plain())
+                plain(self.tokenizer.encode_document(text)?)
             }
-            Prompt::Tokens(tokens) => (tokens.clone(), Shape::plain()),
-        })
+            Prompt::Tokens(tokens) => plain(tokens.clone()),
+        };
+        match prepared.tokens.len() {
+            tokens if tokens > context => {
+                Err(volano_engine::RequestError::PromptTooLong { tokens, context }.into())
+            }
+            _ => Ok(prepared),
+        }
     }
 
     /// Tokenizing tens of megabytes at once takes seconds and gigabytes, so text that is unlikely
@@ -131,7 +179,9 @@ impl Codec {
     /// What the template makes of `conversation`, for people to read. Only [`Self::encode`] tells
     /// the template's control tokens from the same spelling in a message.
     pub fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        Ok(self.tokenizer.controls().unguard(&self.template(conversation)?.render(conversation)?))
+        let image = self.vision().map_or("\u{fffc}", |vision| &vision.spelling);
+        let rendered = self.template(conversation)?.render(conversation, image)?;
+        Ok(self.tokenizer.controls().unguard(&rendered.text))
     }
 
     /// The tokenizer.
@@ -157,6 +207,20 @@ impl Codec {
     /// The sampling settings that apply where a request is silent.
     pub fn sampling(&self) -> &Sampling {
         &self.sampling
+    }
+
+    fn vision(&self) -> Result<&Vision, ImageError> {
+        self.vision.as_deref().map_err(Clone::clone)
+    }
+
+    fn rendered(&self, conversation: &Conversation) -> Result<Rendered, RequestError> {
+        let refuse = |index, cause| RequestError::Image { index, cause };
+        let image = match conversation.messages.iter().map(|message| message.images.len()).sum() {
+            0 => "",
+            1..=Image::MAX_COUNT => &self.vision().map_err(|cause| refuse(0, cause))?.spelling,
+            _ => return Err(refuse(Image::MAX_COUNT, ImageError::TooMany)),
+        };
+        Ok(self.template(conversation)?.render(conversation, image)?)
     }
 
     fn template(&self, conversation: &Conversation) -> Result<&Template, TemplateError> {

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::{Event, RequestError};
+use crate::{Event, Image, RequestError};
 
 /// Messages to answer, and what the answer may do.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -39,6 +39,8 @@ pub struct Message {
     pub role: Role,
     /// What they say.
     pub content: String,
+    /// What they show, in order, each with the byte of `content` that it comes before.
+    pub images: Vec<(usize, Image)>,
     /// What the assistant thought first.
     pub reasoning: String,
     /// What the assistant called.
@@ -73,6 +75,19 @@ impl Message {
     /// What the call with this id returned.
     pub fn tool(call_id: impl Into<String>, content: impl Into<String>) -> Self {
         Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
+    }
+
+    /// The same message with one more image ahead of its text, which is where models do best
+    /// with it.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.images.insert(self.images.partition_point(|&(offset, _)| offset == 0), (0, image));
+        self
+    }
+
+    /// Adds an image after all that it has so far. More text may follow.
+    pub fn push_image(&mut self, image: Image) {
+        self.images.push((self.content.len(), image));
     }
 
     /// Adds what `event` says, so that a reply's events build up the assistant's message.

@@ -1,6 +1,8 @@
 //! Why a tokenizer cannot be loaded, or a request is refused.
 
-use crate::Request;
+use std::{io, sync::Arc};
+
+use crate::{Image, Request};
 
 /// A model's tokenizer cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +40,47 @@ pub enum TemplateError {
     MessagesVariable,
 }
 
+/// An image cannot be shown to the model.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ImageError {
+    /// The model has no vision tower.
+    #[error("this model reads only text")]
+    TextOnly,
+    /// It has one that is not loaded, or cannot be used.
+    #[error("this model cannot be shown images: {0}")]
+    Unavailable(String),
+    /// The file could not be read.
+    #[error("it cannot be read: {0}")]
+    Unreadable(Arc<io::Error>),
+    /// It is of another format, or no image at all.
+    #[error("it is not a PNG, JPEG, WebP or GIF file; convert it to one")]
+    UnknownFormat,
+    /// It does not decode.
+    #[error("it is damaged ({0})")]
+    Damaged(String),
+    /// It is past [`Image::MAX_BYTES`].
+    #[error("it is larger than the limit of {} MiB", Image::MAX_BYTES >> 20)]
+    TooManyBytes,
+    /// It is past [`Image::MAX_PIXELS`] or [`Image::MAX_SIDE`].
+    #[error(
+        "it has {width} by {height} pixels, but the limits are {} in all and {} a side; scale it down",
+        Image::MAX_PIXELS,
+        Image::MAX_SIDE
+    )]
+    #[expect(missing_docs, reason = "the message says it")]
+    TooManyPixels { width: u32, height: u32 },
+    /// It comes after [`Image::MAX_COUNT`] others.
+    #[error("a conversation may have at most {} images; start a new one", Image::MAX_COUNT)]
+    TooMany,
+}
+
+impl From<io::Error> for ImageError {
+    fn from(error: io::Error) -> Self {
+        Self::Unreadable(Arc::new(error))
+    }
+}
+
 /// A request was refused before any work was done on it.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
@@ -50,6 +93,10 @@ pub enum RequestError {
     Engine(#[from] volano_engine::RequestError),
     #[error("the prompt has at least {tokens} tokens, but the context holds {context}")]
     Flood { tokens: usize, context: usize },
+    #[error("image {} cannot be used: {cause}", index + 1)]
+    Image { index: usize, cause: ImageError },
+    #[error("too many images are waiting for the model; try again shortly")]
+    ImageBacklog,
     #[error("{0} stop strings were given, but the limit is {limit}", limit = Request::MAX_STOPS)]
     TooManyStops(usize),
     #[error("a stop string has {0} bytes, but must have 1 to {limit}", limit = Request::MAX_STOP_BYTES)]
@@ -94,7 +141,7 @@ impl RequestError {
         match *self {
             Self::Engine(Engine::PromptTooLong { tokens, context })
             | Self::Flood { tokens, context } => Refusal::ContextOverflow { tokens, context },
-            Self::Engine(Engine::QueueFull { .. }) => Refusal::QueueFull,
+            Self::Engine(Engine::QueueFull { .. }) | Self::ImageBacklog => Refusal::QueueFull,
             Self::Engine(Engine::Draining) => Refusal::EngineFailure,
             _ => Refusal::BadRequest,
         }

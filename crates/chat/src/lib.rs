@@ -1,4 +1,4 @@
-//! Text in and text out, over Volano's engine.
+//! Text and images in, and text out, over Volano's engine.
 //!
 //! A [`Codec`] holds a model's tokenizer and chat template, and needs no weights. A [`Chat`] joins
 //! one to an engine, and answers each [`Request`] with a [`Reply`]: a stream of [`Event`]s.
@@ -9,6 +9,7 @@ mod codec;
 mod conversation;
 mod error;
 mod grammar;
+mod images;
 mod parser;
 mod reply;
 mod request;
@@ -21,7 +22,8 @@ mod tokenizer;
 pub use chat::Chat;
 pub use codec::Codec;
 pub use conversation::{Conversation, Message, Role, Tool, ToolCall, ToolChoice};
-pub use error::{Refusal, RequestError, TemplateError, TokenizerError};
+pub use error::{ImageError, Refusal, RequestError, TemplateError, TokenizerError};
+pub use images::Image;
 pub use reply::{Event, Finish, FinishReason, Reply};
 pub use request::{Prompt, Request, ResponseFormat, SamplingOptions};
 pub use tokenizer::Tokenizer;

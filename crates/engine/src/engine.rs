@@ -25,7 +25,7 @@ pub struct Engine {
 }
 
 /// Makes sure that the device is let go of before the process ends or loads another model.
-struct JoinOnDrop(Option<JoinHandle<()>>);
+pub(crate) struct JoinOnDrop(pub Option<JoinHandle<()>>);
 
 impl Drop for JoinOnDrop {
     fn drop(&mut self) {

@@ -6,19 +6,28 @@ use std::{ops::Range, time::Instant};
 use flume::Sender;
 use volano_program::{PAGE_TOKENS, Sequence, Token, TokenId};
 
-use crate::cache::{Hints, PageTokens};
+use crate::cache::{Contents, Hints};
 use crate::constraint::Guide;
-use crate::layout::round_down;
+use crate::images::Images;
+use crate::layout::{Layout, round_down};
 use crate::speculation::{Acceptance, Evidence};
 use crate::status::{Ticket, Totals};
 use crate::stream::Item;
-use crate::{Drafts, EngineError, Event, Finish, FinishReason, Request, RequestError, Stream};
+use crate::{
+    Drafts, EngineError, Event, Finish, FinishReason, Image, Request, RequestError, Stream,
+};
 
 /// What the model and the device allow a request.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
     pub context: usize,
     pub vocabulary: usize,
+    pub layout: Layout,
+    /// The most tokens of an image. Without a tower, zero.
+    pub image_tokens: usize,
+    /// The most tokens in a chunk that cannot be cut, and in one that is scored too.
+    pub chunk: usize,
+    pub scored_chunk: usize,
     /// Whether the positions of a reply can stand for those of a prompt.
     pub shares_replies: bool,
     /// Set if the device can make drafts.
@@ -36,6 +45,7 @@ pub(crate) struct Leader {
 pub(crate) struct Job {
     /// Always ready to be admitted: its reply grows and its budget shrinks with each token.
     pub sequence: Sequence,
+    pub images: Images,
     /// The prompt's positions that have yet to be scored.
     pub unscored: Range<usize>,
     pub hints: Hints,
@@ -80,6 +90,11 @@ impl Job {
         let (reply, budget) = (Vec::new(), budget as u32);
         let sequence = Sequence { sampling, prompt, reply, bans, end_tokens, budget, alternatives };
         sequence.validate(bounds.vocabulary)?;
+        let images = Images::new(request.images, tokens, bounds.image_tokens, bounds.layout)?;
+        let most = if request.prompt_logprobs { bounds.scored_chunk } else { bounds.chunk };
+        if images.longest_chunk() > most {
+            return Err(RequestError::ImageTooLong { tokens: images.longest_chunk(), most });
+        }
 
         let (sender, receiver) = flume::unbounded();
         let drafts = Arc::<Mutex<Drafts>>::default();
@@ -87,6 +102,7 @@ impl Job {
             acceptance: bounds.evidence.map(|evidence| Acceptance::new(evidence, &sequence)),
             drafts: drafts.clone(),
             sequence,
+            images,
             unscored: 0..if request.prompt_logprobs { tokens - 1 } else { 0 },
             hints: Hints::new(request.boundaries, request.fork, tokens),
             leader: None,
@@ -119,24 +135,31 @@ impl Job {
         if self.unscored.is_empty() { self.known() - 1 } else { self.unscored.start }
     }
 
-    /// The tokens of each whole page in `positions` that it may share. They start between pages.
-    pub fn shareable_pages(&self, positions: Range<usize>) -> impl Iterator<Item = PageTokens> {
+    /// What is on each whole page in `positions` that it may share. They start between pages.
+    pub fn shareable_pages(&self, positions: Range<usize>) -> impl Iterator<Item = Contents> {
         let Sequence { prompt, reply, .. } = &self.sequence;
         let token = |at: usize| *prompt.get(at).unwrap_or_else(|| &reply[at - prompt.len()]);
         let pages = positions.start / PAGE_TOKENS..positions.end.min(self.shareable) / PAGE_TOKENS;
-        pages.map(move |page| std::array::from_fn(|index| token(page * PAGE_TOKENS + index)))
+        pages.map(|page| page * PAGE_TOKENS).map(move |start| {
+            let images = self.images.within(start..start + PAGE_TOKENS);
+            Contents {
+                tokens: std::array::from_fn(|index| token(start + index)),
+                images: images.iter().map(Image::placement).collect(),
+            }
+        })
     }
 
     /// How far it could skip on the pages of `other`'s prompt, if that is beyond `least`.
     pub fn shared_with(&self, other: &Self, least: usize) -> Option<usize> {
         let (own, others) = (&self.sequence.prompt, &other.sequence.prompt);
-        let most = round_down(self.skippable().min(own.len()).min(others.len()), PAGE_TOKENS);
+        let most = self.skippable().min(own.len()).min(others.len());
+        let most = round_down(most.min(self.images.parting_from(&other.images)), PAGE_TOKENS);
         if most <= least {
             return None;
         }
         let pages = own[..most].chunks(PAGE_TOKENS).zip(others.chunks(PAGE_TOKENS));
         let shared = pages.take_while(|(own, others)| own == others).count() * PAGE_TOKENS;
-        (shared > least).then_some(shared)
+        Some(self.images.cut_before(shared, PAGE_TOKENS)).filter(|&shared| shared > least)
     }
 
     /// Whether it has finished, failed or lost its listener.

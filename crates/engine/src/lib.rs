@@ -1,11 +1,14 @@
 //! Volano's scheduler: token requests in, token events out. It knows no device and no text.
 //!
 //! A [`Plan`] fits a program into a device's memory. A [`Scheduler`] packs [`Request`]s into steps
-//! for the loaded program, and an [`Engine`] runs one on a thread of its own.
+//! for the loaded program, and an [`Engine`] runs one on a thread of its own. With a [`Gallery`],
+//! requests may have [`Image`]s.
 
 mod cache;
 mod constraint;
 mod engine;
+mod gallery;
+mod images;
 mod job;
 mod layout;
 mod plan;
@@ -19,6 +22,8 @@ mod stream;
 
 pub use constraint::{Constraint, ConstraintError};
 pub use engine::Engine;
+pub use gallery::Gallery;
+pub use images::{Image, PictureSource};
 pub use plan::{Limits, Plan, PlanError};
 pub use request::{Request, RequestError};
 pub use scheduler::{Load, Scheduler};

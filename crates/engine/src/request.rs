@@ -2,13 +2,15 @@
 
 use volano_program::{Ban, Sampling, SequenceError, TokenId};
 
-use crate::Constraint;
+use crate::{Constraint, Image};
 
 /// A prompt to continue.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// At least one token, and no more than the context holds.
     pub prompt: Vec<TokenId>,
+    /// Stand-ins for runs of its tokens, in order. At least one token follows the last.
+    pub images: Vec<Image>,
     /// How to choose tokens.
     pub sampling: Sampling,
     /// Tokens never to sample.
@@ -41,6 +43,12 @@ pub enum RequestError {
     EmptyPrompt,
     #[error("the prompt has {tokens} tokens, but the context holds {context}")]
     PromptTooLong { tokens: usize, context: usize },
+    #[error("the prompt has an image, but the engine has no vision tower")]
+    NoTower,
+    #[error("an image needs {tokens} tokens at once, but the limit is {most}")]
+    ImageTooLong { tokens: usize, most: usize },
+    #[error("the image at index {0} is empty, overlaps the one before it, or ends the prompt")]
+    MisplacedImage(usize),
     #[error(transparent)]
     Settings(#[from] SequenceError),
     #[error("the queue is full, with {limit} requests waiting; try again shortly")]

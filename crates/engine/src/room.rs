@@ -1,13 +1,11 @@
-//! What is left of a step's capacity, and where that cuts a chunk.
-
-use std::ops::Range;
+//! What is left of a step's capacity.
 
 use volano_program::{Capacity, Input, Kind, PAGE_TOKENS};
 
-use crate::layout::round_down;
-
 pub(crate) struct Room {
     prompt: usize,
+    /// What a chunk that cannot be cut may take, if it is the step's first.
+    uncut: usize,
     generated: usize,
     outputs: usize,
 }
@@ -19,35 +17,25 @@ impl Room {
         let share = if decoding == 0 { usize::MAX } else { capacity.prompt_tokens / 4 };
         let rest = capacity.outputs - decoding;
         let prompt = share.max(PAGE_TOKENS).min(capacity.prompt_tokens);
-        Self { prompt, generated: rest, outputs: rest }
+        Self { prompt, uncut: capacity.prompt_tokens, generated: rest, outputs: rest }
     }
 
-    /// Where a chunk of `wanted` ends, if any fits. It is cut between pages where it can be, which
-    /// keeps the kernels' tiles full, and otherwise at a multiple of `alignment`.
-    pub fn cut(
-        &self,
-        wanted: Range<usize>,
-        kind: Kind,
-        scores: bool,
-        alignment: usize,
-    ) -> Option<usize> {
-        let room = match kind {
+    /// The tokens that a chunk may have, which is of no use with fewer than `least`.
+    pub fn offer(&self, kind: Kind, scores: bool, least: usize) -> usize {
+        let prompt = self.prompt.max(least.min(self.uncut));
+        match kind {
             _ if self.outputs == 0 => 0,
-            Kind::Prompt if scores => self.prompt.min(self.outputs),
-            Kind::Prompt => self.prompt,
+            Kind::Prompt if scores => prompt.min(self.outputs),
+            Kind::Prompt => prompt,
             Kind::Generated => self.generated,
-        };
-        let furthest = wanted.start + room;
-        if furthest >= wanted.end {
-            return Some(wanted.end);
         }
-        let ends = [PAGE_TOKENS, alignment].map(|step| round_down(furthest, step));
-        ends.into_iter().find(|&end| end > wanted.start)
     }
 
     pub fn spend(&mut self, input: &Input) {
         match input.kind() {
-            Kind::Prompt => self.prompt -= input.positions(),
+            Kind::Prompt => {
+                (self.prompt, self.uncut) = (self.prompt.saturating_sub(input.positions()), 0);
+            }
             Kind::Generated => self.generated -= input.positions(),
         }
         self.outputs -= input.outputs();

@@ -1,12 +1,13 @@
 //! A job that holds a slot: which row it wants next, and what to make of a row's outcome.
 
-use volano_program::{Given, Input, Kind, Outcome, Output, Row, SlotId};
+use volano_program::{Given, Input, Kind, Outcome, Output, PAGE_TOKENS, Row, SlotId};
 
 use crate::cache::{Cache, Lease, Marks};
 use crate::job::Job;
-use crate::layout::{Layout, round_down};
+use crate::layout::Layout;
 use crate::room::Room;
 use crate::speculation::{Acceptance, Prospect};
+use crate::{Gallery, Image};
 
 /// What a queued row is there for.
 #[derive(Clone, Copy)]
@@ -127,9 +128,19 @@ impl Running {
         }
     }
 
-    /// Whether it has given tokens that no row covers yet.
-    pub fn is_reading(&self) -> bool {
-        self.queued < self.given
+    /// Its given tokens that no row covers yet.
+    pub fn unread(&self) -> usize {
+        self.given.saturating_sub(self.queued)
+    }
+
+    /// The images that its rows have yet to cover, each with how far it can go without that one.
+    pub fn images_ahead(&self) -> impl Iterator<Item = (usize, &Image)> {
+        let images = &self.job.images;
+        let ahead = if self.is_leaving() { &[] } else { images.within(self.queued..self.given) };
+        ahead.iter().map(|image| {
+            let stop = images.cut_before(image.start, self.layout.alignment);
+            (stop.saturating_sub(self.queued), image)
+        })
     }
 
     /// Whether any of its rows is queued before its last.
@@ -154,11 +165,12 @@ impl Running {
         self.row(cache, input).map(Some)
     }
 
-    /// The next chunk of its prompt, or of the reply that it replays. Beyond the one window page
+    /// The next chunk of its prompt, or of the reply that it replays. Beyond the window pages
     /// that it needs to move at all, it leaves `spare` of them to others.
     pub fn given_row(
         &mut self,
         cache: &mut Cache,
+        mut gallery: Option<&mut Gallery>,
         room: &mut Room,
         spare: usize,
         horizon: usize,
@@ -167,22 +179,22 @@ impl Running {
         if start >= self.given || self.is_leaving() {
             return Ok(None);
         }
-        let (sequence, unscored) = (&self.job.sequence, &self.job.unscored);
+        let Job { sequence, unscored, images, .. } = &self.job;
         let (kind, tokens, first, alignment) = match sequence.prompt.len() {
             length if start < length => (Kind::Prompt, &sequence.prompt, 0, self.layout.alignment),
             length => (Kind::Generated, &sequence.reply, length, 1),
         };
         let mut last = (first + tokens.len()).min(self.given);
         if horizon < last {
-            last = round_down(horizon, alignment);
+            last = images.cut_before(horizon, alignment);
+        }
+        // A chunk stops short of the first image whose vectors have yet to come.
+        let is_missing = |image: &&Image| gallery.as_ref().is_none_or(|kept| !kept.has(image));
+        if let Some(image) = images.within(start..last).iter().find(is_missing) {
+            last = images.cut_before(image.start, alignment);
         }
         if last <= start {
             return Ok(None);
-        }
-        let available = cache.window_pages.available();
-        let reach = self.lease.reach(available.saturating_sub(spare).max(1).min(available));
-        if reach <= start {
-            return Err(Shortage::Pages);
         }
         let scores = unscored.contains(&start);
         let stops = [
@@ -193,8 +205,18 @@ impl Running {
             }),
             self.marks.after(start).next().filter(|_| self.layout.is_recurrent),
         ];
-        let last = stops.into_iter().flatten().fold(last.min(reach), usize::min);
-        let end = room.cut(start..last, kind, scores, alignment).ok_or(Shortage::Room)?;
+        let last = stops.into_iter().flatten().fold(last, usize::min);
+        let least = images.cut_after(start, alignment).min(last);
+        let available = cache.window_pages.available();
+        if self.lease.reach(available) < least {
+            return Err(Shortage::Pages);
+        }
+        let reach = self.lease.reach(available.saturating_sub(spare).max(1).min(available));
+        let furthest = reach.max(least).min(start + room.offer(kind, scores, least - start));
+        // A cut between pages keeps the kernels' tiles full.
+        let cuts = [PAGE_TOKENS, alignment].map(|step| images.cut_before(furthest, step));
+        let cut = cuts.into_iter().find(|&end| end > start);
+        let end = if furthest >= last { last } else { cut.ok_or(Shortage::Room)? };
 
         let output = if scores {
             Output::Score(tokens[start + 1..=end].to_vec())
@@ -204,7 +226,9 @@ impl Running {
             Output::Nothing
         };
         let tokens = tokens[start - first..end - first].to_vec();
-        let given = Given { kind, position: start as u32, tokens, embeddings: Vec::new(), output };
+        let embedding = |image| gallery.as_mut()?.embedding(image, start..end);
+        let embeddings = images.within(start..end).iter().filter_map(embedding).collect();
+        let given = Given { kind, position: start as u32, tokens, embeddings, output };
         let (row, mut receipt) = self.row(cache, Input::Given(given))?;
         room.spend(&row.input);
         if self.layout.is_recurrent && self.marks.contains(end) {
@@ -216,6 +240,7 @@ impl Running {
     fn row(&mut self, cache: &mut Cache, input: Input) -> Result<(Row, Receipt), Shortage> {
         let end = self.queued + input.positions();
         let [pages, window_pages] = self.lease.extend(cache, end).ok_or(Shortage::Pages)?;
+        let coordinates = self.job.images.coordinates(self.queued..end);
         self.queued = end;
         self.unsettled += 1;
         let purpose = match &input {
@@ -227,10 +252,7 @@ impl Running {
         let positions = input.positions();
         let drafts = if purpose == Purpose::Feed { positions - 1 } else { 0 };
         let receipt = Receipt { rank: self.rank, positions, drafts, purpose, snapshot: None };
-        Ok((
-            Row { slot: self.slot, pages, window_pages, input, coordinates: Default::default() },
-            receipt,
-        ))
+        Ok((Row { slot: self.slot, pages, window_pages, input, coordinates }, receipt))
     }
 
     pub fn settle(&mut self, cache: &mut Cache, receipt: Receipt, outcome: Outcome) {
@@ -264,8 +286,8 @@ impl Running {
 
     /// Shares what a row has computed, and gives back the pages that it was the last to read.
     fn advance(&mut self, cache: &mut Cache, end: usize, snapshot: Option<u32>) {
-        for tokens in self.job.shareable_pages(self.lease.published()..end) {
-            self.lease.publish(cache, tokens, self.queued);
+        for contents in self.job.shareable_pages(self.lease.published()..end) {
+            self.lease.publish(cache, contents, self.queued);
         }
         for mark in self.marks.after(self.settled).take_while(|&mark| mark <= end) {
             self.lease.keep_window(cache, mark);
@@ -275,7 +297,7 @@ impl Running {
         }
         self.settled = end;
         self.lease.trim(cache, end);
-        if self.unsettled == 0 && !self.is_reading() {
+        if self.unsettled == 0 && self.unread() == 0 {
             self.lease.shrink(cache, end);
         }
     }

@@ -81,6 +81,9 @@ pub enum EngineError {
     /// So did this one's [`crate::Constraint`].
     #[error("the grammar failed: {0}")]
     Constraint(#[from] ConstraintError),
+    /// One of this request's images gave no vectors.
+    #[error("an image could not be encoded: {0}")]
+    Image(String),
     /// Every request fails from now on.
     #[error("the device failed: {0}")]
     Device(Arc<BackendError>),

@@ -22,6 +22,10 @@ pub(super) struct Abilities {
     pub text_before_calls: bool,
     /// Reasoning as a block of the content, rather than a field.
     pub reasoning_blocks: bool,
+    /// What comes of an image part in the user's content.
+    pub image: String,
+    /// The roles in whose content it shows such a part.
+    pub images_from: Vec<Role>,
 }
 
 impl Abilities {
@@ -70,7 +74,24 @@ impl Abilities {
             (Role::Assistant, vec![&system, &user, &answer]),
             (Role::Tool, vec![&system, &user, &call, &got]),
         ];
+        let showing = |message: &Value| {
+            let text = |text| json!({ "type": "text", "text": text });
+            let mut message = message.clone();
+            message["content"] =
+                json!([text("Volano shows"), { "type": "image" }, text("and asks")]);
+            message
+        };
+        let image = render(vec![showing(&user)], Vec::new()).and_then(|text| {
+            Some(text.split_once("Volano shows")?.1.split_once("and asks")?.0.trim().to_owned())
+        });
+        let image = image.unwrap_or_default();
+        let shows_result = shows(&[&user, &call, &showing(&got)], &["Volano shows", &image]);
         Self {
+            images_from: [Role::User]
+                .into_iter()
+                .chain(shows_result.then_some(Role::Tool))
+                .collect(),
+            image,
             syntax: round_trip.and_then(|text| Syntax::recognise(&text)),
             system_before: endings
                 .into_iter()

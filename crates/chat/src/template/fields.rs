@@ -7,7 +7,7 @@ use crate::{Message, Tool, ToolCall};
 
 /// A message as templates read it.
 pub(super) fn message_json(message: &Message, able: &Abilities) -> Value {
-    let Message { role, content, reasoning, tool_calls, tool_call_id, name } = message;
+    let Message { role, content, reasoning, tool_calls, tool_call_id, name, .. } = message;
     let mut json = json!({ "role": role, "content": content });
     if able.reasoning_blocks && !reasoning.is_empty() {
         json["content"] = json!([

@@ -4,6 +4,7 @@ mod abilities;
 mod fields;
 mod history;
 mod json;
+mod marks;
 mod python;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -15,6 +16,8 @@ use crate::syntax::{Layout, Syntax, Thinking, hermes};
 use crate::tokenizer::Controls;
 use crate::{Conversation, Message, Role, TemplateError};
 use abilities::Abilities;
+use marks::Marks;
+pub(crate) use marks::Rendered;
 
 const NAME: &str = "chat template";
 /// Roughly how many instructions a template may run, and how many more for each byte of input.
@@ -71,11 +74,30 @@ impl Template {
         self.abilities.syntax.is_some()
     }
 
-    /// The prompt, in which all that came from `conversation` is guarded.
-    pub fn render(&self, conversation: &Conversation) -> Result<String, TemplateError> {
-        if conversation.continues {
-            return self.render_unfinished(conversation.clone());
-        }
+    /// What it writes for an image, if it knows of them.
+    pub fn image(&self) -> &str {
+        &self.abilities.image
+    }
+
+    /// The prompt for `conversation`, in which an image is spelt as `image`.
+    pub fn render(
+        &self,
+        conversation: &Conversation,
+        image: &str,
+    ) -> Result<Rendered, TemplateError> {
+        let mut conversation = conversation.clone();
+        let marks = Marks::write(&mut conversation, image);
+        Ok(marks.resolve(&match conversation.continues {
+            true => self.render_unfinished(conversation, &marks)?,
+            false => self.render_whole(&conversation, &marks)?,
+        }))
+    }
+
+    fn render_whole(
+        &self,
+        conversation: &Conversation,
+        marks: &Marks<'_>,
+    ) -> Result<String, TemplateError> {
         if conversation.messages.is_empty() {
             return Err(TemplateError::NoMessages);
         }
@@ -89,8 +111,19 @@ impl Template {
             tools.clear();
         }
         let run = |messages: &[Message], tools: &[Json]| {
-            let json = |message| fields::message_json(message, &self.abilities);
-            self.run(&messages.iter().map(json).collect::<Vec<_>>(), tools, &variables)
+            let mut parts = Vec::new();
+            let json = |message: &Message| {
+                let mut json = fields::message_json(message, &self.abilities);
+                // Where the template would drop or refuse an image part, the mark stays in the text.
+                if self.image() == marks.spelling
+                    && self.abilities.images_from.contains(&message.role)
+                {
+                    marks.make_parts(&mut json["content"], &mut parts);
+                }
+                json
+            };
+            let messages: Vec<_> = messages.iter().map(json).collect();
+            marks.restore(self.run(&messages, tools, &variables)?, &parts)
         };
         let mut prompt = match run(&messages, &tools) {
             Err(refusal @ TemplateError::Render(_)) => {
@@ -116,16 +149,19 @@ impl Template {
     }
 
     /// The template writes the last message whole, and the prompt ends where its text does.
-    fn render_unfinished(&self, mut conversation: Conversation) -> Result<String, TemplateError> {
+    fn render_unfinished(
+        &self,
+        mut conversation: Conversation,
+        marks: &Marks<'_>,
+    ) -> Result<String, TemplateError> {
         let mut turn = conversation.messages.iter().rev().take_while(|m| m.role == Role::Assistant);
         let has_calls = turn.any(|message| !message.tool_calls.is_empty());
         let last = conversation.messages.last_mut();
         let last = last.filter(|last| last.role == Role::Assistant && !has_calls);
         let mark = fastrand::u128(..).to_string();
         last.ok_or(TemplateError::NothingToContinue)?.content.push_str(&mark);
-        conversation.continues = false;
         conversation.variables.insert("add_generation_prompt".to_owned(), false.into());
-        match self.render(&conversation)?.split_once(&mark) {
+        match self.render_whole(&conversation, marks)?.split_once(&mark) {
             Some((prompt, _)) => Ok(prompt.to_owned()),
             None => Err(TemplateError::Render("it leaves out the last message".to_owned())),
         }

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, iter::repeat_n};
 
 use volano_program::{PAGE_TOKENS, PageId};
 
-use super::{Cache, Found, PageTokens};
+use super::{Cache, Contents, Found};
 use crate::layout::{Layout, pages};
 
 pub(crate) struct Lease {
@@ -96,10 +96,10 @@ impl Lease {
     }
 
     /// Puts its next page, which is computed, in the tree. Its queued rows end at `queued`.
-    pub fn publish(&mut self, cache: &mut Cache, tokens: PageTokens, queued: usize) {
+    pub fn publish(&mut self, cache: &mut Cache, contents: Contents, queued: usize) {
         let parent = self.pages[..self.published].last().copied();
         let own = self.pages[self.published];
-        let node = cache.insert((parent, tokens), own);
+        let node = cache.insert((parent, contents), own);
         if node != own {
             cache.pages.hold(node.0);
             self.pages[self.published] = node;

@@ -8,6 +8,7 @@ use std::{collections::BTreeSet, ops::Bound};
 use volano_program::PAGE_TOKENS;
 
 use super::Found;
+use crate::images::Images;
 use crate::layout::round_down;
 
 /// A mark also serves the boundaries that are less than this many tokens after it.
@@ -60,6 +61,11 @@ impl Marks {
 
     pub fn add(&mut self, position: usize) {
         self.0.insert(round_down(position, PAGE_TOKENS));
+    }
+
+    /// Moves those that would split one of `images` back to before it.
+    pub fn avoiding(self, images: &Images) -> Self {
+        Self(self.0.into_iter().map(|mark| images.cut_before(mark, PAGE_TOKENS)).collect())
     }
 
     /// Those after `position`, in order.

@@ -1,6 +1,6 @@
 //! The device's pages and snapshots, and the prefix cache over them.
 //!
-//! Computed pages form a tree: a node is a full page, found by its parent and its tokens. For a
+//! Computed pages form a tree: a node is a full page, found by its parent and its contents. For a
 //! model with windows or recurrent layers, a sequence can go on only from a node where that state
 //! was kept as well, so a node may also keep a window page and a snapshot.
 //!
@@ -15,15 +15,23 @@ use std::collections::HashMap;
 
 use volano_program::{Capacity, PAGE_TOKENS, PageId, TokenId};
 
+use crate::images::Placement;
+use crate::job::Job;
 use crate::layout::Layout;
 pub(crate) use lease::Lease;
 pub(crate) use marks::{Hints, Marks};
 use pool::Pool;
 
-pub(crate) type PageTokens = [TokenId; PAGE_TOKENS];
+/// What was read into a page.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Contents {
+    pub tokens: [TokenId; PAGE_TOKENS],
+    /// Those that stand in for any of them.
+    pub images: Vec<Placement>,
+}
 
-/// A node's parent and its own tokens.
-type Key = (Option<PageId>, PageTokens);
+/// A node's parent and its own contents.
+type Key = (Option<PageId>, Contents);
 
 struct Node {
     key: Key,
@@ -43,7 +51,7 @@ pub(crate) struct Cache {
 
 /// What the cache has of a sequence. It holds nothing, and is good until the cache next changes.
 pub(crate) struct Found {
-    /// The nodes whose tokens match.
+    /// The nodes whose contents match.
     path: Vec<PageId>,
     /// How many of them the sequence can skip.
     usable: usize,
@@ -90,19 +98,20 @@ impl Cache {
         if self.layout.is_recurrent { self.snapshots.size() > 0 } else { self.layout.has_window() }
     }
 
-    pub fn find(&self, pages: impl Iterator<Item = PageTokens>) -> Found {
-        let descend = |parent: &mut Option<PageId>, tokens| {
-            *parent = self.by_key.get(&(*parent, tokens)).copied();
+    pub fn find(&self, job: &Job) -> Found {
+        let descend = |parent: &mut Option<PageId>, contents| {
+            *parent = self.by_key.get(&(*parent, contents)).copied();
             *parent
         };
-        let path: Vec<_> = pages.scan(None, descend).collect();
-        Found { usable: self.usable(&path), path }
+        let path: Vec<_> = job.shareable_pages(0..job.skippable()).scan(None, descend).collect();
+        let may_cut = |position| job.images.cut_before(position, 1) == position;
+        Found { usable: self.usable(&path, may_cut), path }
     }
 
     /// Counts the state that would serve `position` as used.
     pub fn refresh(&mut self, found: &Found, position: usize) {
         let path = &found.path[..found.usable.min(position / PAGE_TOKENS)];
-        let path = &path[..self.usable(path)];
+        let path = &path[..self.usable(path, |_| true)];
         for &node in &path[self.layout.window_start(path.len())..] {
             self.keep_window_page(node, None);
         }
@@ -129,15 +138,16 @@ impl Cache {
         self.snapshots.release(snapshot);
     }
 
-    /// The length of the longest start of `path` that has all its state.
-    fn usable(&self, path: &[PageId]) -> usize {
+    /// The length of the longest start of `path` that has all its state, and may end where it does.
+    fn usable(&self, path: &[PageId], may_cut: impl Fn(usize) -> bool) -> usize {
         let (mut usable, mut unbroken_from) = (0, 0);
         for (length, node) in (1..).zip(path.iter().map(|node| &self.nodes[node])) {
             if node.window_page.is_none() {
                 unbroken_from = length;
             }
             let has_snapshot = node.snapshot.is_some() || !self.layout.is_recurrent;
-            if has_snapshot && unbroken_from <= self.layout.window_start(length) {
+            let has_window = unbroken_from <= self.layout.window_start(length);
+            if has_snapshot && has_window && may_cut(length * PAGE_TOKENS) {
                 usable = length;
             }
         }
@@ -174,7 +184,7 @@ impl Cache {
 
     /// The node for `key`, which is `page` unless there is one already.
     fn insert(&mut self, key: Key, page: PageId) -> PageId {
-        *self.by_key.entry(key).or_insert_with(|| {
+        *self.by_key.entry(key.clone()).or_insert_with(|| {
             self.nodes.insert(page, Node { key, window_page: None, snapshot: None });
             self.pages.set_keeper(page.0, Some(page));
             page

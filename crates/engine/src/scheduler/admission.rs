@@ -23,7 +23,7 @@ impl Scheduler {
                 index += 1;
                 continue;
             }
-            let found = self.cache.find(job.shareable_pages(0..job.skippable()));
+            let found = self.cache.find(job);
             if let Some(leader) = self.leader(job, &found) {
                 self.follow(index, leader);
                 continue;
@@ -80,6 +80,7 @@ impl Scheduler {
             }
         }
         job.admitted(found.position());
+        let marks = marks.avoiding(&job.images);
         let one = Running::new(job, self.next_rank, slot, lease, marks, self.cache.layout);
         self.next_rank += 1;
         self.backend.admit(slot, &self.running.push_mut(one).job.sequence)?;

@@ -1,9 +1,11 @@
 //! Continuous batching over a paged cache, with steps queued ahead of the one being read.
 //!
 //! Requests are served oldest first. One that finds no page for its next token pre-empts the
-//! youngest, and since the cache holds a whole context, the oldest always gets through.
+//! youngest, and since the cache holds a whole context, the oldest always gets through. Every
+//! other step reads the shortest prompts first, so that none waits long behind a far longer one.
 
 mod admission;
+mod encoding;
 mod masks;
 mod step;
 
@@ -19,7 +21,7 @@ use crate::layout::Layout;
 use crate::running::{Receipt, Running};
 use crate::speculation::{Evidence, StepCost};
 use crate::status::Status;
-use crate::{EngineError, Health, Request, RequestError, Statistics, Stream};
+use crate::{EngineError, Gallery, Health, Request, RequestError, Statistics, Stream};
 
 /// How busy a scheduler is. What only the prefix cache keeps is not in use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,13 +40,14 @@ pub struct Load {
     pub queued_steps: usize,
 }
 
-/// The engine's core. It has no thread, and the same calls always give the same steps.
+/// The engine's core. It has no thread, and without images the same calls give the same steps.
 pub struct Scheduler {
     backend: Box<dyn Backend>,
     capacity: Capacity,
     pub(crate) bounds: Bounds,
     pub(crate) status: Arc<Status>,
     cache: Cache,
+    gallery: Option<Gallery>,
     cost: StepCost,
     free_slots: Vec<SlotId>,
     /// Oldest first.
@@ -55,6 +58,8 @@ pub struct Scheduler {
     /// For each sampled step that has not been read, a receipt for each row.
     queued: VecDeque<Vec<Receipt>>,
     last_step: Step,
+    /// Whether the next step serves the shortest prompts first, as every other one does.
+    favours_short: bool,
 }
 
 impl Scheduler {
@@ -82,6 +87,10 @@ impl Scheduler {
             bounds: Bounds {
                 context: layout.longest(capacity),
                 vocabulary: program.vocabulary().min(program.token_ids()),
+                layout,
+                image_tokens: 0,
+                chunk: layout.longest_chunk(capacity),
+                scored_chunk: layout.longest_chunk(capacity).min(capacity.outputs),
                 shares_replies: backend.kinds_agree(),
                 evidence: program.drafter().map(Evidence::of),
             },
@@ -89,12 +98,14 @@ impl Scheduler {
             backend,
             status: Arc::new(Status::new(capacity.slots)),
             cache: Cache::new(layout, capacity),
+            gallery: None,
             free_slots: (0..capacity.slots as u32).rev().map(SlotId).collect(),
             waiting: VecDeque::new(),
             running: Vec::new(),
             next_rank: 0,
             queued: VecDeque::new(),
             last_step: Step::default(),
+            favours_short: false,
         }
     }
 
@@ -181,6 +192,7 @@ impl Scheduler {
             self.sample(forward)?;
         }
         self.report_load();
+        moved |= self.tend_gallery(!moved && !has_read && self.queued.is_empty());
         moved |= has_read || self.read()?;
         moved |= self.release()?;
         self.report_load();

@@ -33,6 +33,7 @@ impl Scheduler {
         let copies = rows.iter().filter_map(copy).collect();
         let (rows, receipts) = rows.into_iter().unzip();
         self.last_step = Step { rows };
+        self.favours_short = !self.favours_short;
         self.backend.forward(&self.last_step)?;
         Ok(Some(Forward { receipts, copies }))
     }
@@ -61,7 +62,7 @@ impl Scheduler {
     /// Adds a row for each decoding sequence that has a page for it. The others sit this step out,
     /// and it returns the rank of their oldest.
     fn add_fed_rows(&mut self, rows: &mut Vec<(Row, Receipt)>, horizon: usize) -> Option<u64> {
-        let is_reading = self.running.iter().any(Running::is_reading);
+        let is_reading = self.running.iter().any(|one| one.unread() > 0);
         let decoding =
             self.running.iter_mut().filter_map(|one| Some((one.prospect(horizon)?, one)));
         let (prospects, decoding): (Vec<_>, Vec<_>) = decoding.unzip();
@@ -84,8 +85,19 @@ impl Scheduler {
         let decoding = rows.len();
         let tokens = rows.iter().map(|(_, receipt)| receipt.positions).sum();
         let mut room = Room::beside(tokens, &self.capacity);
-        for one in &mut self.running {
-            match one.given_row(&mut self.cache, &mut room, decoding, horizon) {
+        let mut next = |one: &mut Running| {
+            one.given_row(&mut self.cache, self.gallery.as_mut(), &mut room, decoding, horizon)
+        };
+        let mut readers: Vec<_> = self.running.iter_mut().filter(|one| one.unread() > 0).collect();
+        if self.favours_short {
+            readers.sort_by_key(|one| one.unread());
+            let served = readers.iter_mut().map_while(|one| next(one).ok());
+            let count = served.map(|row| rows.extend(row)).count();
+            readers.drain(..count);
+            readers.sort_by_key(|one| one.rank);
+        }
+        for one in readers {
+            match next(one) {
                 Ok(row) => rows.extend(row),
                 Err(shortage) => return (shortage == Shortage::Pages).then_some(one.rank),
             }

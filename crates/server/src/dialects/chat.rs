@@ -121,6 +121,7 @@ fn message(message: &Field<'_>) -> Result<Message, Failure> {
     Ok(Message {
         role: content::role(message)?,
         content: content::text(&message.get("content").or(message.get("refusal")))?,
+        images: Vec::new(),
         reasoning: message.get("reasoning_content").or(message.get("reasoning")).or_default()?,
         tool_calls: message.get("tool_calls").items()?.map(call).collect::<Result<_, _>>()?,
         tool_call_id: message.get("tool_call_id").optional()?,
