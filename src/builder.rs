@@ -6,7 +6,7 @@ use volano_checkpoint::{Checkpoint, CheckpointError, Download, RandomFormat};
 use volano_engine::Limits;
 use volano_program::LoadProgress;
 
-use crate::{DeviceChoice, Error, Model, Opened, Speculation};
+use crate::{DeviceChoice, Error, Model, Opened, Speculation, vision};
 
 /// How far a model is on its way.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,13 +31,18 @@ pub struct Builder {
     speculation: Speculation,
     draft: Option<String>,
     queue: Option<usize>,
+    image_tokens: Option<usize>,
     progress: Listener,
 }
 
 impl Builder {
+    /// The most tokens that an image becomes unless [`Self::image_tokens`] says otherwise.
+    pub const IMAGE_TOKENS: usize = 4096;
+
     pub(crate) fn new(model: String) -> Self {
-        let (device, threads, limits, speculation, draft, queue) = Default::default();
-        Self { model, device, threads, limits, speculation, draft, queue, progress: Box::new(drop) }
+        let (device, threads, limits, speculation, draft, queue, image_tokens) = Default::default();
+        let progress = Box::new(drop);
+        Self { model, device, threads, limits, speculation, draft, queue, image_tokens, progress }
     }
 
     /// Where the model runs.
@@ -88,6 +93,13 @@ impl Builder {
         self
     }
 
+    /// The most tokens that an image becomes: a larger one is scaled down. Zero leaves the vision
+    /// tower unloaded. If it is left out, a model whose tower cannot be loaded still reads text.
+    pub fn image_tokens(mut self, tokens: impl Into<Option<usize>>) -> Self {
+        self.image_tokens = tokens.into();
+        self
+    }
+
     /// The requests that may wait while the batch is full. One more is refused.
     pub fn queue(mut self, count: impl Into<Option<usize>>) -> Self {
         self.queue = count.into();
@@ -123,7 +135,17 @@ impl Builder {
         self,
         open: impl Fn(&str, &Listener) -> Result<Checkpoint, CheckpointError>,
     ) -> Result<Opened, Error> {
-        let Self { model, device, threads, limits, speculation, draft, queue, progress } = self;
+        let Self {
+            model,
+            device,
+            threads,
+            limits,
+            speculation,
+            draft,
+            queue,
+            image_tokens,
+            progress,
+        } = self;
         speculation.check(draft.is_some())?;
         // First, so that nobody waits for a download to learn that the GPU is unusable.
         let device = device.open(threads)?;
@@ -133,6 +155,8 @@ impl Builder {
         let program =
             speculation.apply(&model, draft.as_ref().map(volano_models::build).transpose()?)?;
         Ok(Opened {
+            vision: vision::choose(&model, image_tokens, &*device),
+            needs_vision: image_tokens.is_some_and(|tokens| tokens > 0),
             device,
             checkpoint,
             draft,

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use volano_chat::{RequestError, TokenizerError};
+use volano_chat::{ImageError, RequestError, TokenizerError};
 use volano_checkpoint::CheckpointError;
 use volano_cuda::CudaError;
 use volano_engine::{EngineError, PlanError};
@@ -48,6 +48,9 @@ pub enum Error {
     /// The model's tokenizer cannot be used.
     #[error(transparent)]
     Tokenizer(#[from] TokenizerError),
+    /// An image file cannot be read, or [`crate::Builder::image_tokens`] cannot be honoured.
+    #[error("an image cannot be used: {0}")]
+    Image(#[from] ImageError),
     /// The model or the settings do not fit in memory.
     #[error(transparent)]
     Plan(#[from] PlanError),

@@ -20,6 +20,7 @@ mod device;
 mod error;
 mod model;
 mod speculation;
+mod vision;
 
 pub use builder::{Builder, Progress};
 pub use device::DeviceChoice;
@@ -27,12 +28,13 @@ pub use error::Error;
 pub use model::{Model, Opened};
 pub use speculation::Speculation;
 pub use volano_chat::{
-    Codec, Conversation, Event, Finish, FinishReason, Message, Prompt, Refusal, Reply, Request,
-    RequestError, ResponseFormat, Role, SamplingOptions, Tokenizer, Tool, ToolCall, ToolChoice,
+    Codec, Conversation, Event, Finish, FinishReason, Image, ImageError, Message, Prompt, Refusal,
+    Reply, Request, RequestError, ResponseFormat, Role, SamplingOptions, Tokenizer, Tool, ToolCall,
+    ToolChoice,
 };
 pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat, RandomFormat};
 pub use volano_engine::{Drafts, EngineError, Plan, PlanError, Statistics};
-pub use volano_program::{LoadProgress, Program, Token, TokenId};
+pub use volano_program::{LoadProgress, Picture, Program, Token, TokenId};
 pub use volano_server as server;
 
 /// Compiles the manual's examples with the other doctests.

@@ -95,11 +95,12 @@ impl Bench {
         let program = model.model.program.clone();
         let most = |size: fn(&Workload) -> usize| workloads.iter().map(size).max();
         let fits = |plan: &Plan| workloads.iter().try_for_each(|workload| workload.check(plan));
-        let mut plan = model.plan_with(&program, &model.limits)?;
+        let mut plan = model.plan_with(&program, None, &model.limits)?;
         if fits(&plan).is_err() {
             let context = model.limits.context.or(most(Workload::context));
             plan = model.plan_with(
                 &program,
+                None,
                 &Limits {
                     context,
                     cache_tokens: model

@@ -1,9 +1,9 @@
 //! What makes the command fail, and the flags that help.
 
-use std::io;
+use std::{io, path::PathBuf};
 
 use rustyline::error::ReadlineError;
-use volano::{Error, Refusal, server::ServeError};
+use volano::{Error, ImageError, Refusal, RequestError, server::ServeError};
 
 use crate::note;
 
@@ -17,6 +17,8 @@ pub enum Failure {
     InputTooLong(usize),
     #[error("the piped prompt is not UTF-8 text; convert it first, with iconv for example")]
     InputNotText,
+    #[error("cannot use {path}: {cause}")]
+    Image { path: PathBuf, cause: ImageError },
     #[error("cannot read standard input: {0}")]
     Input(io::Error),
     #[error("cannot write to standard output: {0}")]
@@ -33,6 +35,10 @@ impl Failure {
     pub fn is_prompt_too_long(&self) -> bool {
         let Self::Volano(Error::Request(error)) = self else { return false };
         matches!(error.refusal(), Refusal::ContextOverflow { .. })
+    }
+
+    pub fn is_about_an_image(&self) -> bool {
+        matches!(self, Self::Volano(Error::Request(RequestError::Image { .. })))
     }
 
     pub fn report(&self) {

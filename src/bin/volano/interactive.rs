@@ -8,12 +8,17 @@ use std::sync::{
 use rustyline::{Behavior, Config, DefaultEditor, error::ReadlineError};
 use volano::{Message, Model, Request};
 
-use crate::{Failure, note, reply};
+use crate::{Failure, attachments::Attachments, note, reply};
 
 const KEYS: &str = "Ctrl-C stops a reply, /clear starts a new conversation, and Ctrl-D leaves.";
 
-/// Answers line after line. `request` is given the conversation so far and the new line.
-pub fn chat(model: &Model, request: impl Fn(&[Message], &str) -> Request) -> Result<(), Failure> {
+/// Answers line after line. `request` is given the conversation so far and the new message, and
+/// `images` go with the first.
+pub fn chat(
+    model: &Model,
+    mut images: Attachments,
+    request: impl Fn(&[Message], Message) -> Request,
+) -> Result<(), Failure> {
     // The prompt stays on the terminal when the replies go to a file.
     let config = Config::builder().behavior(Behavior::PreferTerm).auto_add_history(true).build();
     let mut editor = DefaultEditor::with_config(config)?;
@@ -21,6 +26,9 @@ pub fn chat(model: &Model, request: impl Fn(&[Message], &str) -> Request) -> Res
     signal_hook::flag::register(signal_hook::consts::SIGINT, interrupted.clone())
         .map_err(ReadlineError::from)?;
     note(KEYS);
+    if model.codec().check_vision().is_ok() {
+        note("/image FILE adds an image to your next message.");
+    }
 
     let mut history = Vec::new();
     loop {
@@ -34,18 +42,31 @@ pub fn chat(model: &Model, request: impl Fn(&[Message], &str) -> Request) -> Res
             Err(error) => return Err(error.into()),
         };
         interrupted.store(false, Ordering::Relaxed);
-        match line.trim() {
-            "" => {}
-            "/clear" => history.clear(),
-            _ => match reply::print(model, &request(&history, &line), &interrupted) {
-                Ok(answer) if answer.content.is_empty() => {}
-                Ok(answer) => history.extend([Message::user(line), answer]),
-                Err(failure) if failure.is_prompt_too_long() && !history.is_empty() => {
-                    note(format_args!("error: {failure}; /clear starts a new conversation"));
+        match line.trim().split_once(' ').unwrap_or((line.trim(), "")) {
+            ("", _) => {}
+            ("/clear", "") => (history, images) = Default::default(),
+            ("/image", "") => note("error: name the file, as in /image photo.jpg"),
+            // Terminals quote the name of a file that is dropped on them.
+            ("/image", path) => {
+                match images.add(path.trim_matches([' ', '\'', '"']), model.codec()) {
+                    Ok(()) => note("[the image goes with your next message]"),
+                    Err(failure) => failure.report(),
                 }
-                Err(failure) if failure.is_prompt_too_long() => failure.report(),
-                Err(failure) => return Err(failure),
-            },
+            }
+            _ => {
+                let message = std::mem::take(&mut images).message(&line);
+                match reply::print(model, &request(&history, message.clone()), &interrupted) {
+                    Ok(answer) if answer.content.is_empty() => {}
+                    Ok(answer) => history.extend([message, answer]),
+                    Err(failure) if failure.is_prompt_too_long() && !history.is_empty() => {
+                        note(format_args!("error: {failure}; /clear starts a new conversation"));
+                    }
+                    Err(failure) if failure.is_prompt_too_long() || failure.is_about_an_image() => {
+                        failure.report();
+                    }
+                    Err(failure) => return Err(failure),
+                }
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The `volano` command. Results go to standard output, and everything else to standard error.
 
+mod attachments;
 mod bench;
 mod failure;
 mod inspect;

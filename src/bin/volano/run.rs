@@ -2,14 +2,13 @@
 
 use std::{
     io::{self, IsTerminal, Read},
+    path::PathBuf,
     sync::atomic::AtomicBool,
 };
 
-use volano::{
-    Codec, Conversation, Error, Message, Opened, Prompt, Request, SamplingOptions, TokenId,
-};
+use volano::{Conversation, Error, Message, Prompt, Request, SamplingOptions, TokenId};
 
-use crate::{Failure, interactive, loading::Loading, note, reply};
+use crate::{Failure, attachments::Attachments, interactive, loading::Loading, note, reply};
 
 /// Several times what the longest contexts hold, so that an endless pipe is refused.
 const MOST_PIPED_MIB: usize = 16;
@@ -20,6 +19,9 @@ pub struct Run {
     loading: Loading,
     /// What to answer. Without it, standard input is read: a pipe whole, a terminal as a chat
     prompt: Option<String>,
+    /// Show the model this PNG, JPEG, WebP or GIF file before the prompt. May be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
     /// Instructions that come before the conversation
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
@@ -78,12 +80,24 @@ impl Run {
             None if !io::stdin().is_terminal() => Some(read_piped()?),
             given => given.clone(),
         };
-        if prompt.as_deref() == Some("") {
+        if prompt.as_deref() == Some("") && self.image.is_empty() {
             return Err(Failure::EmptyPrompt);
         }
-        self.request(&[], "").check_stops().map_err(Error::from)?;
-        let opened = self.loading.builder().sequences(1).open()?;
-        self.check(&opened, prompt.as_deref().unwrap_or_default())?;
+        let images = Attachments::open(&self.image)?;
+        let first = self.request(&[], images.message(prompt.as_deref().unwrap_or_default()));
+        first.check_stops().map_err(Error::from)?;
+        let may_show_images = !self.raw && (prompt.is_none() || !self.image.is_empty());
+        let builder = self.loading.builder().sequences(1);
+        let opened = if may_show_images { builder } else { builder.image_tokens(0) }.open()?;
+        first.sampling.check(opened.program().vocabulary()).map_err(Error::from)?;
+        // What can be refused is, before anyone has waited for the weights. Text with fewer bytes
+        // than the context has tokens is likely to fit, and need not wait for the tokenizer.
+        let context = opened.plan()?.capacity.context;
+        if !self.image.is_empty() || prompt.as_ref().is_some_and(|text| text.len() > context) {
+            let codec = opened.codec()?;
+            images.check(&codec)?;
+            codec.encode_within(&first.prompt, context).map_err(Error::from)?;
+        }
         let model = opened.load()?;
         let context = model.plan().capacity.context;
         note(format_args!("running on {}, with a context of {context} tokens", model.device()));
@@ -94,34 +108,19 @@ impl Run {
             );
         }
         match prompt {
-            Some(prompt) => {
-                let request = self.request(&[], &prompt);
-                reply::print(&model, &request, &AtomicBool::new(false)).map(drop)
-            }
-            None => interactive::chat(&model, |history, line| self.request(history, line)),
+            Some(_) => reply::print(&model, &first, &AtomicBool::new(false)).map(drop),
+            None => interactive::chat(&model, images, |history, next| self.request(history, next)),
         }
     }
 
-    /// Refuses what it can before anyone has waited for the weights.
-    fn check(&self, model: &Opened, text: &str) -> Result<(), Error> {
-        let request = self.request(&[], text);
-        request.sampling.check(model.program().vocabulary())?;
-        let context = model.plan()?.capacity.context;
-        // Text with fewer bytes is likely to fit, and need not wait for the tokenizer.
-        if text.len() > context {
-            Codec::new(&model.checkpoint().text()?)?.encode_within(&request.prompt, context)?;
-        }
-        Ok(())
-    }
-
-    /// The request that answers `text`. Raw text has no history.
-    fn request(&self, history: &[Message], text: &str) -> Request {
+    /// The request that answers `message`. Raw text has no history.
+    fn request(&self, history: &[Message], message: Message) -> Request {
         let prompt = if self.raw {
-            Prompt::Raw(text.to_owned())
+            Prompt::Raw(message.content)
         } else {
             let earlier = self.system.iter().map(Message::system).chain(history.iter().cloned());
             Prompt::Chat(Conversation {
-                messages: earlier.chain([Message::user(text)]).collect(),
+                messages: earlier.chain([message]).collect(),
                 thinking: self.reasoning.as_ref().map(|effort| effort != "off"),
                 reasoning_effort: self.reasoning.clone().filter(|e| e != "off" && e != "on"),
                 ..Conversation::default()

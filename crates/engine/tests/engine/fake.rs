@@ -52,7 +52,7 @@ pub fn mix(values: impl IntoIterator<Item = u64>) -> u64 {
 }
 
 impl Fake {
-    /// Of `program`, only its window and whether it is recurrent matter.
+    /// Of `program`, only its window, its state and how it sees images matter.
     pub fn new(program: &Program, capacity: Capacity, kinds_agree: bool) -> Self {
         Self {
             kinds_agree,
@@ -108,7 +108,8 @@ impl Fake {
         let differs = !self.kinds_agree && row.input.kind() == Kind::Generated;
         let mut results = Vec::new();
         for (position, &token) in (start..).zip(&tokens) {
-            self.write(row, position, mix([token.into(), differs.into(), is_faulty.into()]));
+            let shown = self.shown(row, position - start, position);
+            self.write(row, position, mix([token.into(), differs.into(), is_faulty.into(), shown]));
             if let Output::Score(targets) = output {
                 results.push(report(targets[position - start], self.read(row, position)));
             }
@@ -123,6 +124,20 @@ impl Fake {
             results.push(report(self.slots[index].draw(logits, mask)?, logits));
         }
         Ok(results)
+    }
+
+    /// A token's coordinates and its stand-in, or all of its image where that is seen both ways.
+    fn shown(&self, row: &Row, index: usize, position: usize) -> u64 {
+        let width = self.program.embedding_width();
+        let embeddings =
+            if let Input::Given(given) = &row.input { &*given.embeddings } else { &[] };
+        let seen = match embeddings.iter().find(|image| image.tokens(width).contains(&index)) {
+            Some(image) if self.program.keeps_images_whole() => &image.vectors,
+            Some(image) => &image.vectors[(index - image.start) * width..][..width],
+            None => &[],
+        };
+        let seen = seen.iter().step_by(width).map(|element| element.to_bits());
+        mix(seen.chain(row.coordinates.of(index, position)).map(u64::from))
     }
 
     /// Computes a position from the one before it, the far end of its window and the state.

@@ -3,6 +3,7 @@
 mod constraints;
 mod fake;
 mod handle;
+mod images;
 mod plan;
 mod prefix_cache;
 mod rig;

@@ -3,7 +3,7 @@
 use volano_engine::{EngineError, FinishReason, Request, RequestError};
 use volano_program::{Ban, Capacity, Fault, Input, Kind, Sampling};
 
-use crate::rig::{Answer, ROOMY, Rig, request};
+use crate::rig::{Answer, ROOMY, Rig, model, request};
 use crate::watched::positions;
 
 #[test]
@@ -108,6 +108,22 @@ fn a_long_prompt_joins_in_small_chunks_while_another_request_streams() {
     assert!(depths.take(28).all(|depth| depth == 3), "the queue never drains");
     drop(log);
     assert_eq!(rig.answer(&request(2, 200, 2)).progress, [200]);
+}
+
+#[test]
+fn a_short_prompt_passes_a_long_one_and_neither_is_starved() {
+    let capacity = Capacity { context: 2048, prompt_tokens: 64, ..ROOMY };
+    let mut rig = Rig::fake(&model(None, false), capacity, true);
+    let mut long = rig.submit(request(0, 2000, 1));
+    rig.ticks(2);
+    let mut short = rig.submit(request(1, 20, 1));
+    rig.ticks(4);
+    assert_eq!(Answer::so_far(&mut short).tokens.len(), 1);
+    assert!(Answer::so_far(&mut long).progress.last() < Some(&500));
+    let _flood: Vec<_> = (2..200).map(|seed| rig.submit(request(seed, 64, 1))).collect();
+    rig.ticks(60);
+    assert_eq!(Answer::so_far(&mut long).tokens.len(), 1);
+    assert!(rig.scheduler.in_use().waiting > 100);
 }
 
 /// Only a GPU's arithmetic differs by kind, so answers on the host cannot show this.
