@@ -27,7 +27,7 @@ pub type Tokens = Arc<[TokenId]>;
 /// An API. A value of the type writes the reply to one request.
 pub trait Dialect: Sized + Send + 'static {
     /// Reads a request's body. `model` is the name to answer under.
-    fn read(body: &Field<'_>, model: &str, chat: &Chat) -> Result<(Order, Self), Failure>;
+    fn read(body: &Field<'_>, model: &str, server: &Server) -> Result<(Order, Self), Failure>;
 
     /// Whether a client that streams looks for this refusal in the stream, not in the status.
     fn streams_refusal(_: &Failure) -> bool {
@@ -138,7 +138,7 @@ impl<D: Dialect> Exchange<D> {
         let chat = server.chat()?;
         let model = server.settings().name_for(body.get("model").or_default()?);
         let out = Sse::new(body.get("stream").or_default()?);
-        let (order, dialect) = D::read(body, model, chat)?;
+        let (order, dialect) = D::read(body, model, server)?;
         let (server, span) = (server.clone(), Span::current());
         let mut exchange = Self { server, span, dialect, events: None, out };
         match order.submit(chat) {

@@ -15,8 +15,10 @@ mod metrics;
 mod page;
 mod routes;
 mod server;
+mod sources;
 mod sse;
 mod tokens;
 
 pub use access::Access;
 pub use server::{ServeError, Server, Settings};
+pub use sources::ImageSources;

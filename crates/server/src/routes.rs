@@ -57,14 +57,13 @@ fn generating<D: Dialect>(server: &Server) -> MethodRouter {
     })
 }
 
-type Computation = fn(&Field<'_>, &Chat) -> Result<Value, Failure>;
+type Computation = fn(&Field<'_>, &Server) -> Result<Value, Failure>;
 
 fn computing(server: &Server, compute: Computation) -> MethodRouter {
     let server = server.clone();
     post(async move |uri: Uri, body| {
-        let answer = with_body(server, body, move |server, body| {
-            Ok(body::respond(&compute(body, server.chat()?)?))
-        });
+        let answer =
+            with_body(server, body, move |server, body| Ok(body::respond(&compute(body, server)?)));
         answer.await.unwrap_or_else(|failure| failure.respond(&uri))
     })
 }

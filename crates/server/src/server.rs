@@ -6,7 +6,9 @@ use tokio::{net::TcpListener, sync::SetOnce, time::sleep};
 use volano_chat::Chat;
 use volano_engine::{EngineError, Health, RequestError};
 
-use crate::{Access, connection, failure::Failure, intake::Intake, metrics::Metrics, routes};
+use crate::{
+    Access, ImageSources, connection, failure::Failure, intake::Intake, metrics::Metrics, routes,
+};
 
 /// How long clients are told that the engine has failed, before the server stops.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -20,6 +22,8 @@ pub struct Settings {
     pub aliases: Vec<String>,
     /// Who may use it.
     pub access: Access,
+    /// What it may fetch or open for a request.
+    pub images: ImageSources,
     /// The longest silence on a stream.
     pub heartbeat: Duration,
     /// How long a client may keep the server waiting: for a request's head, for more of its body,
@@ -30,10 +34,10 @@ pub struct Settings {
 impl Settings {
     /// The defaults for a model called `name`.
     pub fn new(name: impl Into<String>) -> Self {
-        let (aliases, access) = Default::default();
+        let (aliases, access, images) = Default::default();
         // Longer than the minute for which proxies keep an idle connection, so that they close it.
         let (heartbeat, patience) = (Duration::from_secs(10), Duration::from_secs(75));
-        Self { name: name.into(), aliases, access, heartbeat, patience }
+        Self { name: name.into(), aliases, access, images, heartbeat, patience }
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &String> {

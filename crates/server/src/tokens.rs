@@ -4,14 +4,15 @@ use serde_json::{Value, json};
 use volano_chat::{Chat, Codec, Prompt, Refusal, RequestError};
 use volano_program::{SequenceError, TokenId};
 
-use crate::{dialects::chat_conversation, failure::Failure, field::Field};
+use crate::{Server, dialects::chat_conversation, failure::Failure, field::Field};
 
 /// Clients measure texts that would not fit the context, so these routes go beyond it.
 const MAX_TOKENS: usize = 1 << 20;
 
-pub fn tokenize(body: &Field<'_>, chat: &Chat) -> Result<Value, Failure> {
+pub fn tokenize(body: &Field<'_>, server: &Server) -> Result<Value, Failure> {
+    let chat = server.chat()?;
     let tokens = if body.get("messages").is_given() {
-        encode(&Prompt::Chat(chat_conversation(body)?), chat)?
+        encode(&Prompt::Chat(chat_conversation(body, server)?), chat)?
     } else {
         let text = body.get("prompt").or(body.get("content")).required()?;
         let framed = body.get("add_special_tokens").or(body.get("add_special")).optional()?;
@@ -47,7 +48,8 @@ fn within_limit(
     }
 }
 
-pub fn detokenize(body: &Field<'_>, chat: &Chat) -> Result<Value, Failure> {
+pub fn detokenize(body: &Field<'_>, server: &Server) -> Result<Value, Failure> {
+    let chat = server.chat()?;
     let tokens = body.get("tokens").required()?;
     let text = decode(&within_limit(chat, |_, _| Ok(tokens))?, chat)?;
     Ok(json!({"prompt": text, "content": text}))

@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    path::{Path, PathBuf},
     sync::Arc,
     sync::atomic::{AtomicBool, Ordering},
     thread::available_parallelism,
@@ -12,8 +13,8 @@ use clap::builder::NonEmptyStringValueParser;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use tokio::{net::TcpListener, runtime, time::sleep};
-use volano::server::{Access, Server, Settings};
-use volano::{Builder, Error};
+use volano::server::{Access, ImageSources, Server, Settings};
+use volano::{Builder, Error, ImageError};
 
 use crate::{Failure, loading::Loading};
 
@@ -50,6 +51,13 @@ pub struct Serve {
     /// Accept requests from web pages of this origin, or of any with '*'. May be repeated
     #[arg(long, value_name = "URL", help_heading = ACCESS)]
     allow_origin: Vec<String>,
+    /// Fetch images from this host, or from any public one with '*'. May be repeated
+    #[arg(long, value_name = "NAME[:PORT]", help_heading = ACCESS)]
+    image_host: Vec<String>,
+    /// Open the images that file: URLs name under this folder. May be repeated
+    #[arg(long, value_name = "FOLDER", help_heading = ACCESS)]
+    #[arg(value_parser = |folder: &str| Path::new(folder).canonicalize())]
+    image_folder: Vec<PathBuf>,
 }
 
 const ACCESS: &str = "Access";
@@ -94,7 +102,9 @@ impl Serve {
         let defaults = Settings::new(names.next().unwrap_or(self.loading.model));
         let hosts = self.allow_host.into_iter().chain([self.host]).collect();
         let access = Access { api_key: self.api_key, hosts, origins: self.allow_origin };
-        Settings { aliases: names.collect(), access, ..defaults }
+        let (hosts, folders) = (self.image_host, self.image_folder);
+        let images = ImageSources { hosts, folders, ..ImageSources::default() };
+        Settings { aliases: names.collect(), access, images, ..defaults }
     }
 }
 
@@ -103,6 +113,9 @@ async fn load(builder: Builder, server: &Server) -> Result<(), Failure> {
     let model = loaded.unwrap_or_else(|crash| std::panic::resume_unwind(crash.into_panic()))?;
     let context = model.plan().capacity.context;
     tracing::info!("ready on {}, with a context of {context} tokens", model.device());
+    if let Err(cause @ ImageError::Unavailable(_)) = model.codec().check_vision() {
+        tracing::warn!("{cause}");
+    }
     server.provide(model);
     Ok(())
 }

@@ -56,15 +56,22 @@ struct Lfs {
     oid: String,
 }
 
-impl<'a> Client<'a> {
-    pub fn new(hub: &'a Hub, repo: &'a str) -> Self {
+impl Hub {
+    /// How Volano's HTTP clients use TLS: they trust what the system does.
+    pub fn tls() -> TlsConfig {
         #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
+        TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(provider);
+            .unversioned_rustls_crypto_provider(provider)
+            .build()
+    }
+}
+
+impl<'a> Client<'a> {
+    pub fn new(hub: &'a Hub, repo: &'a str) -> Self {
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(Hub::tls())
             .user_agent(concat!("volano/", env!("CARGO_PKG_VERSION")))
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .http_status_as_error(false)

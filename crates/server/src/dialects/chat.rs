@@ -1,12 +1,12 @@
 //! OpenAI's Chat Completions.
 
 use serde_json::{Value, json};
-use volano_chat::{Chat, Conversation, Event, Message, Prompt, Request, Tokenizer, ToolCall};
+use volano_chat::{Conversation, Event, Message, Prompt, Request, Tokenizer, ToolCall};
 use volano_program::Token;
 
 use super::choices::{Batch, Style, spelling};
-use super::{content, media, options};
-use crate::{failure::Failure, field::Field};
+use super::{content, media::Media, options};
+use crate::{Server, failure::Failure, field::Field};
 
 const GENERATION_PROMPT: &str = "add_generation_prompt";
 
@@ -21,14 +21,14 @@ impl Style for ChatStyle {
     const CHUNK: &str = "chat.completion.chunk";
     const PROMPT_IDS_IN_CHOICE: bool = false;
 
-    fn read(body: &Field<'_>, _: &Chat) -> Result<Batch<Self>, Failure> {
+    fn read(body: &Field<'_>, server: &Server) -> Result<Batch<Self>, Failure> {
         body.forbid(&["audio", "echo", "web_search_options"], "")?;
         let settings = Request {
             top_logprobs: body.get("top_logprobs").or_default()?,
             ..options::request(body, &body.get("response_format"))?
         };
         let logprobs = body.get("logprobs").or_default::<bool>()? || settings.top_logprobs > 0;
-        Ok((settings, vec![(Prompt::Chat(conversation(body)?), Self { logprobs })]))
+        Ok((settings, vec![(Prompt::Chat(conversation(body, server)?), Self { logprobs })]))
     }
 
     fn opening(&self) -> Value {
@@ -87,12 +87,13 @@ fn written(call: &ToolCall) -> Value {
     json!({"id": call.id, "type": "function", "function": function})
 }
 
-pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
+pub fn conversation(body: &Field<'_>, server: &Server) -> Result<Conversation, Failure> {
     body.forbid(&["functions"], "; use `tools`")?;
     let effort = body.get("reasoning_effort").or(body.get("reasoning").get("effort"));
-    media::refuse_new(&body.get("messages"))?;
+    let messages = body.get("messages");
+    let media = Media::new(&messages, server)?;
     let mut conversation = Conversation {
-        messages: body.get("messages").items()?.map(|m| message(&m)).collect::<Result<_, _>>()?,
+        messages: messages.items()?.map(|m| message(&m, &media)).collect::<Result<_, _>>()?,
         continues: body.get("continue_final_message").or_default()?,
         tools: body.get("tools").items()?.map(|t| tool(&t)).collect::<Result<_, _>>()?,
         ..options::conversation(body, &effort)?
@@ -112,19 +113,19 @@ fn tool(tool: &Field<'_>) -> Result<volano_chat::Tool, Failure> {
     }
 }
 
-fn message(message: &Field<'_>) -> Result<Message, Failure> {
+fn message(message: &Field<'_>, media: &Media<'_>) -> Result<Message, Failure> {
     message.forbid(&["function_call"], "; use `tool_calls`")?;
     let call = |call: Field<'_>| {
         let function = call.get("function");
         content::call(&call.get("id"), function.get("name").required()?, &function.get("arguments"))
     };
+    let (role, content) =
+        (content::role(message)?, message.get("content").or(message.get("refusal")));
     Ok(Message {
-        role: content::role(message)?,
-        content: content::text(&message.get("content").or(message.get("refusal")))?,
-        images: Vec::new(),
         reasoning: message.get("reasoning_content").or(message.get("reasoning")).or_default()?,
         tool_calls: message.get("tool_calls").items()?.map(call).collect::<Result<_, _>>()?,
         tool_call_id: message.get("tool_call_id").optional()?,
         name: message.get("name").optional()?,
+        ..content::message(role, &content, media)?
     })
 }

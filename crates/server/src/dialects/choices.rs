@@ -8,7 +8,7 @@ use volano_program::{Token, TokenId};
 
 use super::{Ending, fresh_id, unix_time};
 use crate::exchange::{Dialect, Order, Tokens};
-use crate::{failure::Failure, field::Field, sse::Sse};
+use crate::{Server, failure::Failure, field::Field, sse::Sse};
 
 /// The most prompts times samples in one request.
 const MAX_CHOICES: usize = 256;
@@ -24,7 +24,7 @@ pub trait Style: Clone + Send + 'static {
     const PROMPT_IDS_IN_CHOICE: bool;
 
     /// The settings, and each prompt with the style of its choices.
-    fn read(body: &Field<'_>, chat: &Chat) -> Result<Batch<Self>, Failure>;
+    fn read(body: &Field<'_>, server: &Server) -> Result<Batch<Self>, Failure>;
 
     /// Learns what the prompt became, before anything is written.
     fn note_prompt(&mut self, _: &[TokenId]) {}
@@ -69,10 +69,11 @@ struct Choice<S> {
 }
 
 impl<S: Style> Dialect for Choices<S> {
-    fn read(body: &Field<'_>, model: &str, chat: &Chat) -> Result<(Order, Self), Failure> {
+    fn read(body: &Field<'_>, model: &str, server: &Server) -> Result<(Order, Self), Failure> {
+        let chat = server.chat()?;
         let samples = body.get("n").optional()?.map_or(1, NonZeroUsize::get);
         let returns_ids: bool = body.get("return_token_ids").or_default()?;
-        let (settings, batch) = S::read(body, chat)?;
+        let (settings, batch) = S::read(body, server)?;
         check_count(batch.len().saturating_mul(samples), chat)?;
         let (mut prompts, mut choices) = (Vec::new(), Vec::new());
         for (prompt, style) in batch {

@@ -8,7 +8,7 @@ use volano_program::{Token, TokenId};
 
 use super::choices::{Batch, Style, check_count, spelling};
 use super::options;
-use crate::{failure::Failure, field::Field, tokens};
+use crate::{Server, failure::Failure, field::Field, tokens};
 
 /// As the API defines it.
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -31,7 +31,8 @@ impl Style for TextStyle {
     const CHUNK: &str = "text_completion";
     const PROMPT_IDS_IN_CHOICE: bool = true;
 
-    fn read(body: &Field<'_>, chat: &Chat) -> Result<Batch<Self>, Failure> {
+    fn read(body: &Field<'_>, server: &Server) -> Result<Batch<Self>, Failure> {
+        let chat = server.chat()?;
         body.forbid(&["suffix"], "")?;
         let best_of = body.get("best_of");
         if best_of.optional::<usize>()? > body.get("n").optional()?.or(Some(1)) {

@@ -1,8 +1,10 @@
 //! What messages are made of, in every dialect.
 
-use volano_chat::{Role, ToolCall};
+use std::borrow::Cow;
 
-use super::media::medium;
+use volano_chat::{Message, Role, ToolCall};
+
+use super::media::{IMAGE, Media, medium};
 use crate::{failure::Failure, field::Field};
 
 pub fn role(message: &Field<'_>) -> Result<Role, Failure> {
@@ -17,16 +19,28 @@ pub fn role(message: &Field<'_>) -> Result<Role, Failure> {
     })
 }
 
-/// The text of a string, or of a list of parts.
+/// A message that says `content`, which is a string or a list of parts.
+pub fn message(role: Role, content: &Field<'_>, media: &Media<'_>) -> Result<Message, Failure> {
+    let mut message = Message::new(role, "");
+    extend(&mut message, content, Some(media)).map(|()| message)
+}
+
+/// The text of content in which images have no place.
 pub fn text(content: &Field<'_>) -> Result<String, Failure> {
-    if let Some(text) = content.as_text() {
-        return Ok(text.to_owned());
+    let mut message = Message::default();
+    extend(&mut message, content, None).map(|()| message.content)
+}
+
+pub fn extend(
+    message: &mut Message,
+    content: &Field<'_>,
+    media: Option<&Media<'_>>,
+) -> Result<(), Failure> {
+    if content.as_text().is_some() {
+        return add(message, content, media);
     }
-    let mut text = String::new();
-    for item in content.items().map_err(|_| content.invalid("must be a string or a list"))? {
-        append(&mut text, &part(&item)?);
-    }
-    Ok(text)
+    let mut parts = content.items().map_err(|_| content.invalid("must be a string or a list"))?;
+    parts.try_for_each(|part| add(message, &part, media))
 }
 
 /// Parts go on lines of their own.
@@ -37,26 +51,42 @@ pub fn append(text: &mut String, more: &str) {
     text.push_str(more);
 }
 
-pub fn part(part: &Field<'_>) -> Result<String, Failure> {
-    if let Some(text) = part.as_text() {
-        return Ok(text.to_owned());
+pub fn add(
+    message: &mut Message,
+    part: &Field<'_>,
+    media: Option<&Media<'_>>,
+) -> Result<(), Failure> {
+    let (medium, source) = (medium(part)?, part.get("source"));
+    if let (Some(IMAGE), Some(media)) = (medium, media)
+        && let Some(image) = media.image(part)?
+    {
+        message.push_image(image);
+        return Ok(());
     }
-    if let Some(medium) = medium(part)? {
-        tracing::warn!("replaced {medium} in the history with a note");
-        return Ok(format!("[Here was {medium}, which this model cannot read.]"));
-    }
-    let source = part.get("source");
-    match part.get("type").optional()?.unwrap_or("text") {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
-            part.get("text").required()
+    let text: Cow<'_, str> = match (part.as_text(), medium) {
+        (Some(text), _) => text.into(),
+        (_, Some(medium)) => {
+            tracing::warn!("replaced {medium} in the history with a note");
+            format!("[Here was {medium}, which this model cannot read.]").into()
         }
-        "refusal" => part.get("refusal").required(),
-        "document" if source.kind()? == Some("text") => source.get("data").required(),
-        "document" => text(&source.get("content")),
-        // Such as a search result. The model can read it as it is, and refusing it would refuse
-        // every later turn too.
-        _ => Ok(part.value()?.to_string()),
+        _ => match part.get("type").optional()?.unwrap_or("text") {
+            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+                part.get("text").required()?
+            }
+            "refusal" => part.get("refusal").required()?,
+            "document" if source.kind()? == Some("text") => source.get("data").required()?,
+            "document" => return extend(message, &source.get("content"), media),
+            // Such as a search result. The model can read it as it is, and refusing it would
+            // refuse every later turn too.
+            _ => part.value()?.to_string().into(),
+        },
+    };
+    // An image parts two texts by itself.
+    match message.images.last() {
+        Some(&(offset, _)) if offset == message.content.len() => message.content.push_str(&text),
+        _ => append(&mut message.content, &text),
     }
+    Ok(())
 }
 
 /// A call from the history. Its arguments may be JSON, or a string that holds JSON.

@@ -92,9 +92,13 @@ impl Running {
     }
 
     pub fn loading(configure: impl FnOnce(&mut Settings)) -> Self {
+        Self::loading_model(Scripted::default(), configure)
+    }
+
+    pub fn loading_model(model: Scripted, configure: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = Settings { heartbeat: PATIENCE, ..Settings::new("scripted") };
         configure(&mut settings);
-        let (server, model) = (Server::new(settings), Scripted::default());
+        let server = Server::new(settings);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let address = listener.local_addr().unwrap();

@@ -4,6 +4,7 @@ mod access;
 mod chat;
 mod client;
 mod completions;
+mod images;
 mod lifecycle;
 mod messages;
 mod responses;

@@ -127,8 +127,7 @@ fn errors_have_anthropic_s_shape_and_words() {
     let result = json!({"type": "tool_result", "tool_use_id": "a", "content": [image]});
     let body = json!({"messages": [{"role": "user", "content": [result]}]});
     let error = server.post(MESSAGES, &body).expect(400);
-    let message =
-        "`messages[0].content[0].content[0]` is an image, but this server reads only text";
+    let message = "`messages[0].content[0].content[0]` is an image, but this model reads only text";
     assert_eq!(error["error"]["message"], message);
 }
 

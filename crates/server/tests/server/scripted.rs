@@ -8,12 +8,14 @@ use std::{
 };
 
 use volano_chat::{Chat, Codec};
-use volano_checkpoint::{GgufVocabulary, Text, TokenType, TokenizerData};
-use volano_engine::{Engine, Scheduler};
+use volano_checkpoint::{
+    Framing, GgufVocabulary, ImageFormat, Resampling, Sizing, Text, TokenType, TokenizerData,
+};
+use volano_engine::{Engine, Gallery, Scheduler};
 use volano_program::host::{HostBackend, Span};
 use volano_program::reference::Reference;
 use volano_program::{BackendError, Capacity, Device, PAGE_TOKENS, PageId, Sampling, TokenId};
-use volano_suite::{Decoder, Puppet, byte_tokens};
+use volano_suite::{Decoder, Puppet, TowerShape, byte_tokens};
 
 pub const CONTEXT: usize = 4096;
 pub const SLOTS: usize = 4;
@@ -21,7 +23,8 @@ pub const QUEUE: usize = 2;
 
 /// Each byte is its own id, and these follow.
 const CONTROLS: [&str; 3] = ["<s>", "<|im_start|>", "<|im_end|>"];
-const TAGS: [&str; 4] = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
+const TAGS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", IMAGE];
+const IMAGE: &str = "<|image|>";
 pub const BOS: TokenId = 256;
 pub const END: TokenId = 258;
 const VOCABULARY: usize = 256 + CONTROLS.len() + TAGS.len();
@@ -43,11 +46,17 @@ pub struct Script {
 #[derive(Clone, Default)]
 pub struct Scripted {
     script: Arc<Mutex<Script>>,
+    sees: bool,
     /// The tokens stand in for keys and values, so a wrong page gives a wrong prompt.
     pages: HashMap<PageId, [TokenId; PAGE_TOKENS]>,
 }
 
 impl Scripted {
+    /// One with a tower, for which each square of eight pixels is a token.
+    pub fn seeing() -> Self {
+        Self { sees: true, ..Self::default() }
+    }
+
     pub fn script(&self) -> MutexGuard<'_, Script> {
         self.script.lock().unwrap()
     }
@@ -65,8 +74,21 @@ impl Scripted {
         let mut model = self.clone();
         let kernels = Puppet(move |spans: &[Span<'_>]| model.forward(spans));
         let backend = Box::new(HostBackend::new(kernels, &program, &capacity));
-        let engine = Engine::spawn(Scheduler::new(backend, &program, &capacity)).unwrap();
-        Chat::new(Codec::new(&text()).unwrap(), engine.with_queue_limit(QUEUE))
+        let mut scheduler = Scheduler::new(backend, &program, &capacity);
+        let mut codec = Codec::new(&text()).unwrap();
+        if self.sees {
+            let tower = TowerShape::default().tower();
+            let encoder = Reference.load_tower(&tower, &|_| {}).unwrap();
+            scheduler = scheduler.with_gallery(Gallery::spawn(encoder, &tower).unwrap());
+            let [marker, placeholder, before, after] = [IMAGE, IMAGE, "", ""].map(String::from);
+            let format = ImageFormat {
+                sizing: Sizing::Within { least: 1, most: 1 << 20 },
+                resampling: Resampling::Bicubic,
+                framing: Framing { marker, placeholder, before, after, read_as: None },
+            };
+            codec = codec.with_images(format, tower.tiling());
+        }
+        Chat::new(codec, Engine::spawn(scheduler).unwrap().with_queue_limit(QUEUE))
     }
 
     fn forward(&mut self, spans: &[Span<'_>]) -> Result<Vec<f32>, BackendError> {
@@ -113,7 +135,7 @@ impl Script {
 }
 
 fn text() -> Text {
-    let types = [(TokenType::Normal, 256), (TokenType::Control, 3), (TokenType::UserDefined, 4)];
+    let types = [(TokenType::Normal, 256), (TokenType::Control, 3), (TokenType::UserDefined, 5)];
     let named = CONTROLS.into_iter().chain(TAGS).map(String::from);
     let vocabulary = GgufVocabulary {
         model: "gpt2".to_owned(),

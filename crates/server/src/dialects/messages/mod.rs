@@ -3,19 +3,19 @@
 mod request;
 
 use serde_json::{Value, json};
-use volano_chat::{Chat, Event, FinishReason, Prompt, ToolCall};
+use volano_chat::{Event, FinishReason, Prompt, ToolCall};
 
 use super::blocks::{Block, Blocks, Change, Kind, State};
 use super::{fresh_id, options};
 use crate::exchange::{Dialect, Order, Tokens};
-use crate::{failure::Failure, field::Field, sse::Sse, tokens};
+use crate::{Server, failure::Failure, field::Field, sse::Sse, tokens};
 
 /// Clients keep only reasoning that is signed. Nothing checks this when it comes back.
 const SIGNATURE: &str = "dm9sYW5v";
 
-pub fn count_tokens(body: &Field<'_>, chat: &Chat) -> Result<Value, Failure> {
-    let prompt = Prompt::Chat(request::conversation(body)?);
-    Ok(json!({"input_tokens": tokens::encode(&prompt, chat)?.len()}))
+pub fn count_tokens(body: &Field<'_>, server: &Server) -> Result<Value, Failure> {
+    let prompt = Prompt::Chat(request::conversation(body, server)?);
+    Ok(json!({"input_tokens": tokens::encode(&prompt, server.chat()?)?.len()}))
 }
 
 pub struct Messages {
@@ -26,9 +26,10 @@ pub struct Messages {
 }
 
 impl Dialect for Messages {
-    fn read(body: &Field<'_>, model: &str, _: &Chat) -> Result<(Order, Self), Failure> {
+    fn read(body: &Field<'_>, model: &str, server: &Server) -> Result<(Order, Self), Failure> {
         let format = body.get("output_config").get("format").or(body.get("output_format"));
-        let order = Order::single(request::conversation(body)?, options::request(body, &format)?);
+        let order =
+            Order::single(request::conversation(body, server)?, options::request(body, &format)?);
         let (id, model) = (fresh_id("msg_"), model.to_owned());
         Ok((order, Self { id, model, prompt_tokens: 0, blocks: Blocks::default() }))
     }

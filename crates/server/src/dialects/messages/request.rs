@@ -2,14 +2,14 @@
 
 use volano_chat::{Conversation, Message, Role};
 
-use crate::dialects::{content, media, options};
-use crate::{failure::Failure, field::Field};
+use crate::dialects::{content, media::Media, options};
+use crate::{Server, failure::Failure, field::Field};
 
 /// Starts a line that Claude Code writes for Anthropic's accounts. It differs between
 /// conversations, so it would keep them from sharing a cached prefix.
 const ATTRIBUTION: &str = "x-anthropic-billing-header:";
 
-pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
+pub fn conversation(body: &Field<'_>, server: &Server) -> Result<Conversation, Failure> {
     let mut conversation = options::conversation(body, &body.get("output_config").get("effort"))?;
     // In this API there is no reasoning unless it is asked for.
     conversation.thinking = Some(!matches!(body.get("thinking").kind()?, None | Some("disabled")));
@@ -29,9 +29,9 @@ pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
         None => &system,
     };
     conversation.messages.extend((!system.is_empty()).then(|| Message::system(system)));
-    media::refuse_new(&body.get("messages"))?;
+    let media = Media::new(&body.get("messages"), server)?;
     for message in body.get("messages").items()? {
-        add(&message, &mut conversation.messages)?;
+        add(&message, &media, &mut conversation.messages)?;
     }
     conversation.messages.pop_if(|last| *last == Message::assistant(""));
     let is_unfinished = |last: &Message| last.role == Role::Assistant && last.tool_calls.is_empty();
@@ -40,7 +40,7 @@ pub fn conversation(body: &Field<'_>) -> Result<Conversation, Failure> {
 }
 
 /// Each tool result becomes a message of its own, ahead of the rest of the turn.
-fn add(turn: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
+fn add(turn: &Field<'_>, media: &Media<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
     let (role, blocks) = (content::role(turn)?, turn.get("content"));
     if let Some(text) = blocks.as_text() {
         messages.push(Message::new(role, text));
@@ -62,8 +62,8 @@ fn add(turn: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
                     &block.get("input"),
                 )?);
             }
-            "tool_result" => messages.push(result(&block)?),
-            _ => content::append(&mut message.content, &content::part(&block)?),
+            "tool_result" => messages.push(result(&block, media)?),
+            _ => content::add(&mut message, &block, Some(media))?,
         }
     }
     if messages.len() == before || message != Message::new(role, "") {
@@ -72,9 +72,11 @@ fn add(turn: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
     Ok(())
 }
 
-fn result(block: &Field<'_>) -> Result<Message, Failure> {
-    let text = content::text(&block.get("content"))?;
+fn result(block: &Field<'_>, media: &Media<'_>) -> Result<Message, Failure> {
+    let mut result = content::message(Role::Tool, &block.get("content"), media)?;
     // Templates have no place for the flag.
-    let text = if block.get("is_error").or_default()? { format!("Error: {text}") } else { text };
-    Ok(Message::tool(block.get("tool_use_id").required::<&str>()?, text))
+    let flag = if block.get("is_error").or_default()? { "Error: " } else { "" };
+    result.content.insert_str(0, flag);
+    result.images.iter_mut().for_each(|(offset, _)| *offset += flag.len());
+    Ok(Message { tool_call_id: Some(block.get("tool_use_id").required()?), ..result })
 }

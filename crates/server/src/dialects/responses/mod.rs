@@ -5,11 +5,11 @@ mod request;
 mod tools;
 
 use serde_json::{Value, json};
-use volano_chat::{Chat, Event};
+use volano_chat::Event;
 
 use super::{blocks::Blocks, fresh_id, unix_time};
 use crate::exchange::{Dialect, Order, Tokens};
-use crate::{failure::Failure, field::Field, sse::Sse};
+use crate::{Server, failure::Failure, field::Field, sse::Sse};
 use items::Items;
 pub use tools::referred_to;
 
@@ -51,8 +51,8 @@ impl Sequence {
 }
 
 impl Dialect for Responses {
-    fn read(body: &Field<'_>, model: &str, _: &Chat) -> Result<(Order, Self), Failure> {
-        let (order, catalogue) = request::read(body)?;
+    fn read(body: &Field<'_>, model: &str, server: &Server) -> Result<(Order, Self), Failure> {
+        let (order, catalogue) = request::read(body, server)?;
         let mut empty = json!({
             "id": fresh_id("resp_"), "object": "response", "created_at": unix_time(),
             "model": model, "status": "in_progress", "output": [], "usage": null,

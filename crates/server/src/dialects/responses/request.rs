@@ -3,13 +3,13 @@
 use volano_chat::{Conversation, Message, Role, ToolCall};
 
 use super::tools::{Catalogue, arguments_for, referred_to};
-use crate::dialects::{content, media, options};
-use crate::{exchange::Order, failure::Failure, field::Field};
+use crate::dialects::{content, media::Media, options};
+use crate::{Server, exchange::Order, failure::Failure, field::Field};
 
 const STATELESS: &str = ", since nothing is stored; send the whole history, with `store` false";
 const NO_LOGPROBS: &str = " here; Chat Completions has log probabilities";
 
-pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
+pub fn read(body: &Field<'_>, server: &Server) -> Result<(Order, Catalogue), Failure> {
     body.forbid(&["previous_response_id", "conversation", "prompt", "background"], STATELESS)?;
     body.forbid(&["top_logprobs"], NO_LOGPROBS)?;
     let is_logprobs = |item: &Field<'_>| item.as_text() == Some("message.output_text.logprobs");
@@ -28,7 +28,7 @@ pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
     if let Some(text) = input.as_text() {
         messages.push(Message::user(text));
     } else {
-        media::refuse_new(&input)?;
+        let media = Media::new(&input, server)?;
         for item in input.items()? {
             match item.get("type").optional()?.unwrap_or("message") {
                 // For most of OpenAI's model names, Codex declares all its tools this way.
@@ -38,7 +38,7 @@ pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
                     format = item.get("text").get("format").or(format);
                     catalogue.update(&item.get("tools"))?;
                 }
-                kind => add(kind, &item, &mut messages)?,
+                kind => add(kind, &item, &media, &mut messages)?,
             }
         }
     }
@@ -48,12 +48,19 @@ pub fn read(body: &Field<'_>) -> Result<(Order, Catalogue), Failure> {
     Ok((Order::single(conversation, options::request(body, &format)?), catalogue))
 }
 
-fn add(kind: &str, item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), Failure> {
+fn add(
+    kind: &str,
+    item: &Field<'_>,
+    media: &Media<'_>,
+    messages: &mut Vec<Message>,
+) -> Result<(), Failure> {
     let call_id = item.get("call_id");
     match kind {
-        "message" => match (content::role(item)?, content::text(&item.get("content"))?) {
-            (Role::Assistant, text) => content::append(&mut assistant(messages).content, &text),
-            (role, text) => messages.push(Message::new(role, text)),
+        "message" => match content::role(item)? {
+            Role::Assistant => {
+                content::extend(assistant(messages), &item.get("content"), Some(media))?
+            }
+            role => messages.push(content::message(role, &item.get("content"), media)?),
         },
         "reasoning" => {
             let mut text = content::text(&item.get("content"))?;
@@ -74,8 +81,8 @@ fn add(kind: &str, item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), 
             assistant(messages).tool_calls.push(call);
         }
         "function_call_output" | "custom_tool_call_output" => {
-            let output = content::text(&item.get("output"))?;
-            messages.push(Message::tool(call_id.or_default::<&str>()?, output));
+            let output = content::message(Role::Tool, &item.get("output"), media)?;
+            messages.push(Message { tool_call_id: Some(call_id.or_default()?), ..output });
         }
         "item_reference" => return Err(item.invalid(format_args!("cannot be found{STATELESS}"))),
         "current_time_reminder" => {
@@ -84,7 +91,7 @@ fn add(kind: &str, item: &Field<'_>, messages: &mut Vec<Message>) -> Result<(), 
         }
         // Such as a message from another agent.
         _ if item.get("content").is_given() => {
-            messages.push(Message::user(content::text(&item.get("content"))?));
+            messages.push(content::message(Role::User, &item.get("content"), media)?);
         }
         // What is left records the work of hosted tools, in a conversation that began elsewhere.
         _ => tracing::warn!("left an input item of an unknown type out of the prompt"),
