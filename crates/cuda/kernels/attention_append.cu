@@ -11,7 +11,7 @@ extern "C" __global__ void attention_append(const __grid_constant__ Layer layer,
   UNROLL for (u32 index = QUERY; index <= (HAS_CACHE ? VALUE : QUERY); index++) {
     const HeadKind kind = HeadKind(index);
     if (kind == QUERY && !queries) continue;
-    const auto transform = HeadTransform::at(layer, kind, place.position);
+    const auto transform = HeadTransform::at(layer, kind, place.location());
     for (u32 head = warp_index(); head < (kind == QUERY ? HEADS : KV_HEADS); head += warps) {
       u8* group = kind == QUERY ? nullptr : layer.group(place, head, place.position);
       transform.apply(layer, kind, place, RawHead::read(layer, kind, token, head), [&](u32 element, u16 half) {

@@ -14,6 +14,7 @@ struct Split {
     u16 key_and_value[2][PADDED_WIDTH];
   };
   const Layer& layer;
+  const Picks& picks;
   const Piece piece;
   const u32 head_group;
   const Place place = layer.places[piece.owner];
@@ -28,7 +29,23 @@ struct Split {
   }
 
   INLINE void request(u32 index, Barrier& filled) const {
-    if (index < end) copy_in_bulk(tile, layer.group(place, kv_head, index * KEYS), TILE_BYTES, filled, Retention::choose(false));
+    if (index >= end) return;
+    if (dropped_positions(place)) gather(index);
+    else copy_in_bulk(tile, layer.group(place, kv_head, index * KEYS), TILE_BYTES, filled, Retention::choose(false));
+  }
+
+  // Fetches a tile of picked positions. A row's swizzle depends on where it lands, so each 16 bytes
+  // are a copy of their own.
+  INLINE void gather(u32 index) const {
+    const u32 seen = min(index * KEYS + lane_index() % KEYS, last_seen(place));
+    const u32 own = seen / BLOCK < KEPT ? __ldcg(picks.of(piece.owner) + seen / BLOCK) * BLOCK + seen % BLOCK : seen + dropped_positions(place);
+    const u64 own_group = u64(layer.group(place, kv_head, own));
+    NO_UNROLL for (u32 row = lane_index() / 8; row < KEYS; row += 4) {
+      const u32 position = __shfl_sync(ALL_LANES, own, row), column = lane_index() % 8 * 8;
+      const u8* from = reinterpret_cast<const u8*>(__shfl_sync(ALL_LANES, own_group, row)) + swizzled(position, column);
+      u8* to = tile + panel_offset_in(KEY_GROUP_BYTES, row, column);
+      UNROLL for (u32 panel = 0; panel < KEY_GROUP_BYTES; panel += PANEL_GROUP_BYTES) copy_16_bytes(to + panel, from + panel);
+    }
   }
 
   // All reads of the input are under way before the first is used.
@@ -41,7 +58,7 @@ struct Split {
     };
     HeadTransform transforms[ROUNDS];
     RawHead raw[ROUNDS];
-    each_head([&](u32 round, u32, HeadKind kind) { transforms[round] = HeadTransform::at(layer, kind, place.position); });
+    each_head([&](u32 round, u32, HeadKind kind) { transforms[round] = HeadTransform::at(layer, kind, place.location()); });
     u8* group = layer.group(place, kv_head, place.position);
     await_input();
     each_head([&](u32 round, u32 index, HeadKind kind) {
@@ -76,15 +93,15 @@ struct Split {
     transform_heads(staged, appends);
     if (begin + warp >= end) return;
 
-    RunningSoftmax<WarpUnit, KEYS> softmax{{shared_address(staged.queries), BLOCK_HEADS > 8 ? QUERY_GROUP_BYTES : 0}, part};
+    RunningSoftmax<WarpUnit, KEYS> softmax{{}, {shared_address(staged.queries), BLOCK_HEADS > 8 ? QUERY_GROUP_BYTES : 0}, part};
     softmax.first[0] = softmax.first[1] = layer.first_visible(place.position);
-    softmax.last[0] = softmax.last[1] = place.position;
+    softmax.last[0] = softmax.last[1] = last_seen(place);
 
     for (u32 index = begin + warp; index < end; index += WARPS) {
-      filled.wait(parity);
-      parity ^= 1;
+      if (dropped_positions(place)) await_own_copies(), __syncwarp();
+      else filled.wait(parity), parity ^= 1;
       if (appends && index + 1 == end) patch_tile(staged);
-      softmax.absorb(shared_address(tile), index * KEYS);
+      softmax.absorb(shared_address(tile), index * KEYS, [](auto&) {});
       __syncwarp();
       request(index + WARPS, filled);
     }
@@ -130,9 +147,10 @@ struct Split {
 };
 
 // Blocks take the tokens' splits in turn, for each group of heads. If `appends`, no
-// two tokens share a sequence, and the kernel itself puts their keys and values in the cache.
+// two tokens share a sequence or drop blocks, and the kernel itself puts their keys and values in
+// the cache.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 2)
-attention_decode(const __grid_constant__ Layer layer, const Sink sink, SplitResult* results, u32 appends) {
+attention_decode(const __grid_constant__ Layer layer, const Sink sink, const Picks picks, SplitResult* results, u32 appends) {
   let_next_kernel_start();
   __shared__ Barrier barriers[WARPS];
   __shared__ float2 statistics[WARPS][BLOCK_HEADS];
@@ -146,7 +164,7 @@ attention_decode(const __grid_constant__ Layer layer, const Sink sink, SplitResu
   for (u32 index = blockIdx.x;; index += gridDim.x) {
     const Piece piece = find_piece(index / HEAD_GROUPS, sink.tokens, [&](u32 token) { return split_count(layer, layer.places[token]); });
     if (piece.owner == NONE) break;
-    const Split split{layer, piece, index % HEAD_GROUPS};
+    const Split split{layer, picks, piece, index % HEAD_GROUPS};
     split.attend(statistics, filled, parity, appends);
     split.conclude(statistics, sink, results);
   }

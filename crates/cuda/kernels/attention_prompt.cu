@@ -1,14 +1,16 @@
-// Attention for prompt tokens, whose heads are already appended. Shape: WARPS, KEYS (a tile).
+// Attention for prompt tokens, whose heads are already appended. Shape: WARPS, KEYS (a tile),
+// BOTH_WAYS.
 //
 // A block takes 16 queries a warp from one row, counting through the heads that share a key head
 // and then through the tokens. It reads the cache in tiles that lie at absolute positions.
 #include "attention.cuh"
+#include "index.cuh"
 
 constexpr u32 BLOCK_QUERIES = 16 * WARPS, TILE_BYTES = KEYS / 8 * KEY_GROUP_BYTES;
 
-// The grid is parts of key heads by blocks of queries.
+// The grid is parts of key heads by blocks of queries. `picks` is null if no token drops blocks.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
-attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const PromptRows rows, const u16* queries, u32 stages) {
+attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const PromptRows rows, const Picks picks, const u16* queries, u32 stages) {
   let_next_kernel_start();
   const u32 kv_head = blockIdx.x / PARTS, part = blockIdx.x % PARTS, lane = lane_index();
   const Piece piece = find_piece(blockIdx.y, rows.count, [&](u32 row) { return divide_up(rows.tokens(row) * SHARING, BLOCK_QUERIES); });
@@ -19,7 +21,8 @@ attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const Pro
   // The latest queries have the most keys, so they start first.
   const u32 begin = (piece.count - 1 - piece.index) * BLOCK_QUERIES, end = min(begin + BLOCK_QUERIES, rows.tokens(piece.owner) * SHARING);
   const u32 first_tile = layer.first_visible(place.position + begin / SHARING) / KEYS;
-  const u32 tiles = (place.position + (end - 1) / SHARING) / KEYS + 1 - first_tile;
+  auto last_visible = [&](u32 token) { return place.position + token + (BOTH_WAYS ? layer.places[first_token + token].ahead : 0); };
+  const u32 tiles = last_visible((end - 1) / SHARING) / KEYS + 1 - first_tile;
   auto cache = block_ring(arena, stages, TILE_BYTES, tiles, [&](u32 tile, u8* to, Barrier& done) {
     copy_in_bulk(to, layer.group(place, kv_head, (first_tile + tile) * KEYS), TILE_BYTES, done, Retention::choose(true));
   });
@@ -38,14 +41,22 @@ attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const Pro
 
   auto query_index = [&](u32 half) { return begin + threadIdx.x / 32 * 16 + 8 * half + lane / 4; };
   const u32 unit_first_query = warp_index() / GroupUnit::SIZE * GroupUnit::SIZE * 16;
-  RunningSoftmax<GroupUnit, KEYS> softmax{{shared_address(staged + query_offset(unit_first_query, 0)), QUERY_GROUP_BYTES}, part};
+  RunningSoftmax<GroupUnit, KEYS> softmax{{}, {shared_address(staged + query_offset(unit_first_query, 0)), QUERY_GROUP_BYTES}, part};
+  auto own_token = [&](u32 half) { return min(query_index(half), end - 1) / SHARING; };
   UNROLL for (u32 half = 0; half < 2; half++) {
-    softmax.last[half] = place.position + min(query_index(half), end - 1) / SHARING;
-    softmax.first[half] = layer.first_visible(softmax.last[half]);
+    softmax.first[half] = layer.first_visible(place.position + own_token(half));
+    softmax.last[half] = last_visible(own_token(half));
   }
 
   for (u32 tile = first_tile; tile < first_tile + tiles; tile++) {
-    softmax.absorb(cache.acquire(), tile * KEYS);
+    const bool drops = KEPT > 0 && picks.words;
+    const u32 block = tile * KEYS / BLOCK;
+    u64 picked[2];
+    UNROLL for (u32 half = 0; half < 2 && drops; half++)
+      picked[half] = __ldcg(reinterpret_cast<const u64*>(picks.of(first_token + own_token(half))) + block / 64);
+    softmax.absorb(cache.acquire(), tile * KEYS, [&](auto& scores) {
+      if (drops) hide(scores, [&](u32 half, u32 key) { return !(picked[half] >> block % 64 + key / BLOCK & 1); });
+    });
     cache.release();
   }
 

@@ -1,5 +1,5 @@
 // What DeltaNet's kernels share. Shape: KEY_HEADS, VALUE_HEADS, KEY_WIDTH, VALUE_WIDTH, TAPS,
-// INTERLEAVED, STATE_BYTES.
+// INTERLEAVED, SIGMOID_GATE, STATE_BYTES.
 #pragma once
 #include "activation.cuh"
 #include "step.cuh"
@@ -73,6 +73,8 @@ struct alignas(16) Filter {
     return damped(sum, sum);
   }
 };
+
+INLINE float gated(float gate, float x) { return damped(SIGMOID_GATE ? 1.f : gate, gate) * x; }
 
 // What scales a query or key head to length one.
 INLINE float unit_factor(float squares) { return rsqrtf(squares + LENGTH_EPSILON); }

@@ -17,6 +17,6 @@ extern "C" __global__ void delta_finish(const Layer layer, const Sink sink, cons
     }
     const float factor = norm_factor(warp_reduce(squares, Sum{}), VALUE_WIDTH, layer.epsilon);
     UNROLL for (u32 turn = 0, element = lane_index(); turn < TURNS; turn++, element += 32)
-      if (element < VALUE_WIDTH) sink.put(token, head * VALUE_WIDTH + element, Silu{}(gates[turn], recalled[turn] * factor * layer.norm[element]));
+      if (element < VALUE_WIDTH) sink.put(token, head * VALUE_WIDTH + element, gated(gates[turn], recalled[turn] * factor * layer.norm[element]));
   }
 }

@@ -92,7 +92,7 @@ INLINE void run_row(Recurrence& recurrence, const Layer& layer, const Sink& sink
     const float2 recalled = recurrence.advance(inputs, gates);
 
     if (index >= 0 && writes)
-      sink.put(token, head * VALUE_WIDTH + recurrence.element, Silu{}(gate, recalled.x * norm_factor(recalled.y, VALUE_WIDTH, layer.epsilon) * weight));
+      sink.put(token, head * VALUE_WIDTH + recurrence.element, gated(gate, recalled.x * norm_factor(recalled.y, VALUE_WIDTH, layer.epsilon) * weight));
     if (index + 1 == certain) {
       recurrence.store(state);
       if (threadIdx.x == 0) state.settled = place.position + certain;

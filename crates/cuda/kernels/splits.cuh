@@ -2,9 +2,13 @@
 // UNSPLIT_TILES, MAX_SPLITS. The splits depend on the token's position alone.
 #pragma once
 #include "attention.cuh"
+#include "index.cuh"
+
+// With an indexer, tiles hold the positions that the token sees, one after another.
+INLINE u32 last_seen(const Place& place) { return place.position - dropped_positions(place); }
 
 INLINE u32 visible_tiles(const Layer& layer, const Place& place) {
-  return place.idle() ? 0 : place.position / KEYS + 1 - layer.first_visible(place.position) / KEYS;
+  return place.idle() ? 0 : last_seen(place) / KEYS + 1 - layer.first_visible(place.position) / KEYS;
 }
 INLINE u32 split_count(const Layer& layer, const Place& place) {
   const u32 tiles = visible_tiles(layer, place);

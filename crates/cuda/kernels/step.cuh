@@ -12,7 +12,20 @@ struct alignas(16) Place {
   u32 leads, drafted, ahead, coordinates[3], lag;
 
   INLINE bool idle() const { return position < 0; }
+
+  // What the token is turned by, on each axis.
+  INLINE uint3 location() const {
+    const u32 plain = max(u32(position), lag) - lag;
+    return coordinates[0] == NONE ? uint3{plain, plain, plain} : uint3{coordinates[0], coordinates[1], coordinates[2]};
+  }
 };
+
+// How many places of its row come before one that is not idle, or `most` if that is less.
+INLINE u32 earlier_in_row(const Place* place, u32 most) {
+  u32 count = 0;
+  while (count < most && !(place - count)->leads) count++;
+  return count;
+}
 
 struct Row {
   u32 first_place, places, first_output, outputs;

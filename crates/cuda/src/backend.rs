@@ -83,10 +83,11 @@ impl CudaBackend {
     }
 
     fn queue_forward(&mut self, staged: &Staged, mailbox: &Mailbox) -> Result<(), CudaError> {
-        if let Some(address) =
-            self.plan.model.tables.stand_ins.filter(|_| !staged.stand_ins.is_empty())
-        {
-            self.stream.upload(self.loaded.resolve(address), &staged.stand_ins.concat())?;
+        if let Some(mut address) = self.plan.model.tables.stand_ins {
+            for vectors in staged.stand_ins.iter().filter(|vectors| !vectors.is_empty()) {
+                self.stream.upload(self.loaded.resolve(address), vectors)?;
+                address = address.plus(size_of_val(&**vectors));
+            }
         }
         self.loaded
             .queue(&self.stream, &[self.plan.sampler.begin(staged, mailbox.step.address())])?;

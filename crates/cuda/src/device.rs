@@ -5,11 +5,12 @@ use std::{path::Path, sync::Arc};
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use rayon::prelude::*;
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Footprint, Kind, LoadProgress, Program,
+    Backend, BackendError, Capacity, Device, Encoder, Footprint, Kind, LoadProgress, Program, Tower,
 };
 
+use crate::encoder::{self, CudaEncoder};
 use crate::{Chip, CudaError, backend::CudaBackend, driver, nvrtc::Nvrtc};
-use crate::{pass::Pass, plan::Plan};
+use crate::{pass::Pass, plan::Plan, resources::Resources};
 
 /// An NVIDIA GPU.
 #[derive(Clone, Debug)]
@@ -126,6 +127,19 @@ impl Device for Cuda {
     ) -> Result<Box<dyn Backend>, BackendError> {
         Ok(Box::new(CudaBackend::new(self, program, capacity, progress)?))
     }
+
+    fn tower_footprint(&self, tower: &Tower) -> Result<u64, BackendError> {
+        let Footprint { weights, scratch, .. } = encoder::plan(tower, self.chip)?.1.footprint(0);
+        Ok(weights + scratch)
+    }
+
+    fn load_tower(
+        &self,
+        tower: &Tower,
+        progress: &(dyn Fn(LoadProgress) + Sync),
+    ) -> Result<Box<dyn Encoder>, BackendError> {
+        Ok(Box::new(CudaEncoder::new(self, tower, progress)?))
+    }
 }
 
 /// Compiles every kernel that `program` needs on `chip`, and returns their names. It needs NVRTC
@@ -135,8 +149,17 @@ pub fn compile(
     capacity: &Capacity,
     chip: Chip,
 ) -> Result<Vec<&'static str>, BackendError> {
+    compile_all(Plan::new(program, capacity, chip)?.resources, chip)
+}
+
+/// Like [`compile`], for a tower.
+pub fn compile_tower(tower: &Tower, chip: Chip) -> Result<Vec<&'static str>, BackendError> {
+    compile_all(encoder::plan(tower, chip)?.1, chip)
+}
+
+fn compile_all(resources: Resources, chip: Chip) -> Result<Vec<&'static str>, BackendError> {
     let nvrtc = Nvrtc::find().ok_or(CudaError::MissingCompiler { cuda: 13 })?;
-    let kernels = Plan::new(program, capacity, chip)?.resources.kernels;
+    let kernels = resources.kernels;
     let names =
         kernels.par_iter().map(|kernel| kernel.cubin(nvrtc, chip, chip).map(|_| kernel.name));
     Ok(names.collect::<Result<_, CudaError>>()?)

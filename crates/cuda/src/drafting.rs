@@ -48,7 +48,8 @@ impl Drafting {
     ) -> Result<Option<Self>, BackendError> {
         let Some(program) = model.drafter().and_then(Drafter::program) else { return Ok(None) };
         let Tables { step, slots, .. } = lowered.tables;
-        let chain = Chain::new(program, capacity, chip, resources, [step, slots], None)?;
+        let logits = [program.logits()];
+        let chain = Chain::new(program, &logits, capacity, chip, resources, [step, slots], None)?;
         let recall = matches!(model.drafter(), Some(Drafter::Head(_))).then(|| {
             let output = chain.values[program.ops()[0].output().0];
             let sources = [(model, lowered), (program, &chain)].map(|(program, chain)| {
@@ -66,7 +67,7 @@ impl Drafting {
                 keep: resources.kernel(Kernel::new("draft_keep")),
             }
         });
-        let keeps_state = |op: &Op| matches!(op, Op::Attention(_) | Op::DeltaNet(_));
+        let keeps_state = |op: &Op| op.attention().is_some() || op.is_recurrent();
         Ok(Some(Self {
             spares: resources.region(Region::Scratch(capacity.slots * chain.tables.state_bytes)),
             stateful: program.ops().iter().rposition(keeps_state).map_or(0, |last| last + 1),
@@ -103,16 +104,14 @@ impl Drafting {
 
     pub fn round(&self, pass: &Pass, is_first: bool) -> Vec<Launch> {
         let mut launches = Vec::from_iter(self.recall(pass, is_first));
-        let ops = launches.len()..self.chain.ops.len();
-        self.chain.ops[ops].iter().for_each(|op| op.launch(pass, &mut launches));
+        self.chain.launch(launches.len()..self.chain.ops.len(), pass, &mut launches);
         launches
     }
 
     /// What follows the model's layers over `pass`.
     pub fn follow(&self, pass: &Pass) -> Vec<Launch> {
         let mut launches = Vec::from_iter(self.recall(pass, true));
-        let ops = self.chain.ops[..self.stateful].iter().skip(launches.len());
-        ops.for_each(|op| op.launch(pass, &mut launches));
+        self.chain.launch(launches.len()..self.stateful, pass, &mut launches);
         launches.extend(self.recall.as_ref().map(
             |Recall { sources, output, kept, keep, .. }| {
                 let places = self.chain.tables.places(pass);

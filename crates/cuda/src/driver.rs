@@ -2,6 +2,7 @@
 //! with large shared memory, and tracks each buffer with events that a step cannot afford.
 
 use std::ffi::{CString, c_void};
+use std::sync::atomic::AtomicU32;
 use std::{marker::PhantomData, ptr::null_mut, sync::Arc, time::Duration};
 
 use bytemuck::Pod;
@@ -150,7 +151,7 @@ impl Stream {
         Ok(Event(self.own(raw, result::event::destroy)))
     }
 
-    /// Queues a copy. `data` may be dropped at once, because the driver stages unpinned memory.
+    /// Queues a copy. Unless `data` is pinned it may be dropped at once, because the driver stages it.
     pub fn upload<T: Pod>(&self, address: u64, data: &[T]) -> Result<(), CudaError> {
         // SAFETY: the driver reads only `data`, and refuses a range outside its allocations.
         Ok(unsafe { result::memcpy_htod_async(address, data, self.bound()?) }?)
@@ -265,6 +266,15 @@ impl<T: Pod> Pinned<T> {
     pub fn contents(&mut self) -> &mut [T] {
         // SAFETY: the allocation holds `length` initialised elements, and `self` is borrowed.
         unsafe { std::slice::from_raw_parts_mut(self.memory.raw.cast(), self.length) }
+    }
+}
+
+impl Pinned<u32> {
+    /// Its first words, which running kernels may share, and the rest, which those words guard.
+    pub fn split<const SHARED: usize>(&mut self) -> (&[AtomicU32; SHARED], &mut [u32]) {
+        let (first, rest) = (self.memory.raw.cast::<u32>(), self.length.strict_sub(SHARED));
+        // SAFETY: both lie within the allocation and apart, and an atomic is laid out as its integer.
+        unsafe { (&*first.cast(), std::slice::from_raw_parts_mut(first.add(SHARED), rest)) }
     }
 }
 

@@ -6,10 +6,12 @@
 mod backend;
 mod chip;
 mod compiler;
+mod courier;
 mod device;
 mod drafting;
 #[expect(unsafe_code, reason = "it owns the driver's objects")]
 mod driver;
+mod encoder;
 mod error;
 mod graphs;
 mod launch;
@@ -27,5 +29,5 @@ mod tiles;
 mod values;
 
 pub use chip::Chip;
-pub use device::{Cuda, compile};
+pub use device::{Cuda, compile, compile_tower};
 pub use error::CudaError;

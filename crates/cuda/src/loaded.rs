@@ -6,9 +6,10 @@ use cudarc::driver::{DriverError, sys::CUresult};
 use rayon::prelude::*;
 use volano_program::{BackendError, Capacity, Device, LoadProgress};
 
+use crate::courier::Courier;
 use crate::driver::{Buffer, Function, Grid, Stream};
 use crate::launch::Launch;
-use crate::resources::{Address, Resources};
+use crate::resources::{Address, Region, Resources};
 use crate::tiles::TILE_ROWS;
 use crate::{Cuda, CudaError};
 
@@ -19,7 +20,10 @@ pub(crate) type Progress<'a> = &'a (dyn Fn(LoadProgress) + Sync);
 
 pub(crate) struct Loaded {
     functions: Vec<Function>,
-    buffers: Vec<Buffer>,
+    /// One for each region.
+    addresses: Vec<u64>,
+    _buffers: Vec<Buffer>,
+    courier: Courier,
     overlaps_kernels: bool,
 }
 
@@ -39,11 +43,19 @@ impl Loaded {
             function
         });
         let functions = functions.collect::<Result<_, CudaError>>()?;
-        let buffers =
-            resources.regions.iter().map(|region| allocate(device, stream, region.bytes(capacity)));
+        let (mut addresses, mut buffers, mut desks) = (Vec::new(), Vec::new(), Vec::new());
+        for region in &resources.regions {
+            addresses.push(match *region {
+                Region::Host(bytes) => desks.push_mut(stream.pin(bytes / 4)?).address(),
+                _ => buffers.push_mut(allocate(device, stream, region.bytes(capacity))?).address(),
+            });
+        }
+        let errands = resources.errands.iter().cloned().zip(desks).collect();
         let loaded = Self {
             functions,
-            buffers: buffers.collect::<Result<_, _>>()?,
+            addresses,
+            _buffers: buffers,
+            courier: Courier::start(errands).map_err(BackendError::Device)?,
             overlaps_kernels: device.chip.overlaps_kernels(),
         };
         loaded.upload_constants(stream, resources, progress)?;
@@ -82,10 +94,11 @@ impl Loaded {
     }
 
     pub fn resolve(&self, address: Address) -> u64 {
-        self.buffers[address.region].address() + address.offset as u64
+        self.addresses[address.region] + address.offset as u64
     }
 
     pub fn queue(&self, stream: &Stream, launches: &[Launch]) -> Result<(), CudaError> {
+        self.courier.alert();
         launches.iter().try_for_each(|launch| {
             let grid = Grid {
                 starts_early: launch.grid.starts_early && self.overlaps_kernels,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use volano_program::staging::{Place, Slot};
-use volano_program::{BackendError, Capacity, Kind, Op, Program};
+use volano_program::{BackendError, Capacity, Kind, Op, Program, Value};
 
 use crate::drafting::Drafting;
 use crate::launch::{Argument, Launch, arguments};
@@ -37,7 +37,7 @@ impl Tables {
     }
 }
 
-/// The ops of one program: the model's, or its drafter's.
+/// The ops of one program: the model's, its drafter's or its tower's.
 pub(crate) struct Chain {
     pub tables: Tables,
     pub values: Vec<Stored>,
@@ -49,8 +49,10 @@ pub(crate) struct Chain {
 }
 
 impl Chain {
+    /// `results` are the values that are read once its ops have run.
     pub fn new(
         program: &Program,
+        results: &[Value],
         capacity: &Capacity,
         chip: Chip,
         resources: &mut Resources,
@@ -60,18 +62,20 @@ impl Chain {
         let select = program.ops().iter().position(|op| matches!(op, Op::Select(_))).unwrap_or(0);
         let generated_tokens = Pass::padded(capacity.outputs);
         let tokens = |op| {
-            if op < select {
+            if program.is_tower() {
+                capacity.prompt_tokens / program.pooling(op)
+            } else if op < select {
                 capacity.prompt_tokens.max(generated_tokens)
             } else {
                 generated_tokens
             }
         };
-        let values = values::store(program, resources, tokens);
+        let values = values::store(program, results, resources, tokens);
         let state_bytes = program.ops().iter().map(ops::state_bytes).sum();
         let states = resources.region(Region::States(state_bytes));
         let tables = Tables { step, slots, stand_ins, states, state_bytes };
 
-        let mut lowering = Lowering::new(chip, resources, &values, tables, capacity);
+        let mut lowering = Lowering::new(program, chip, resources, &values, tables, capacity);
         let ops = program.ops().iter().enumerate().map(|(index, op)| {
             lowering.lower(index, op, tokens(index)).map_err(|reason| BackendError::Unsupported {
                 device: "the CUDA back end".to_owned(),
@@ -81,6 +85,19 @@ impl Chain {
         });
         let ops = ops.collect::<Result<_, _>>()?;
         Ok(Self { tables, logits: values[program.logits().0], values, ops, head: select + 1 })
+    }
+
+    /// Adds the launches of the ops at `indices`. What they prepare follows the program's first op.
+    pub fn launch(
+        &self,
+        indices: impl Iterator<Item = usize>,
+        pass: &Pass,
+        launches: &mut Vec<Launch>,
+    ) {
+        let (first, rest): (Vec<_>, Vec<_>) = indices.partition(|&op| op == 0);
+        first.iter().for_each(|&op| self.ops[op].launch(pass, launches));
+        rest.iter().for_each(|&op| self.ops[op].prepare(pass, launches));
+        rest.iter().for_each(|&op| self.ops[op].launch(pass, launches));
     }
 }
 
@@ -102,8 +119,9 @@ impl Plan {
             Form::Floats.bytes(program.embedding_width(), tokens),
         ]
         .map(|bytes| resources.region(Region::Scratch(bytes)));
+        let (logits, tables) = ([program.logits()], [step, slots]);
         let model =
-            Chain::new(program, capacity, chip, &mut resources, [step, slots], Some(stand_ins))?;
+            Chain::new(program, &logits, capacity, chip, &mut resources, tables, Some(stand_ins))?;
         Ok(Self {
             drafting: Drafting::new(program, &model, capacity, chip, &mut resources)?,
             sampler: Sampler::new(program, capacity, &model, &mut resources),
@@ -123,7 +141,7 @@ impl Plan {
         let Chain { ops, head, .. } = &self.model;
         let of = |range: Range<usize>, pass: &Pass| {
             let mut launches = Vec::new();
-            range.filter(|&op| wanted(op)).for_each(|op| ops[op].launch(pass, &mut launches));
+            self.model.launch(range.filter(|&op| wanted(op)), pass, &mut launches);
             launches
         };
         let mut launches = Vec::new();

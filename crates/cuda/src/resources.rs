@@ -2,7 +2,7 @@
 
 use volano_program::{Capacity, Footprint};
 
-use crate::{compiler::Kernel, tiles::Tiles};
+use crate::{compiler::Kernel, courier::Errand, tiles::Tiles};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KernelId(pub usize);
@@ -31,6 +31,8 @@ pub(crate) enum Region {
     WindowPages(usize),
     /// This many bytes for each slot and each snapshot.
     States(usize),
+    /// Pinned memory on the host, for an errand.
+    Host(usize),
 }
 
 /// Scratch memory that ops use in turn.
@@ -44,8 +46,13 @@ pub(crate) enum Workspace {
     Arrivals,
     /// The result of an op's first kernel.
     Intermediate,
-    /// The prepared chunks of a recurrent op.
+    /// The prepared chunks of a recurrent op, or a tower's keys and values.
     Chunks,
+    /// An indexer's scores, and the blocks that it picks.
+    Scores,
+    Picks,
+    /// The terms of the logits by which a result is spread over residual streams.
+    Terms,
     /// Tokens' experts, each expert's count of tokens, which is left at zero, and their blocks.
     Choices,
     Counts,
@@ -63,6 +70,7 @@ pub(crate) struct Resources {
     pub regions: Vec<Region>,
     pub tiles: Vec<(Address, Tiles)>,
     pub floats: Vec<(Address, Vec<f32>)>,
+    pub errands: Vec<Errand>,
     workspaces: Vec<(Workspace, Address)>,
 }
 
@@ -77,6 +85,7 @@ impl Resources {
             regions,
             tiles: Vec::new(),
             floats: Vec::new(),
+            errands: Vec::new(),
             workspaces: Vec::new(),
         }
     }
@@ -136,6 +145,7 @@ impl Resources {
                 Region::Pages(_) => &mut footprint.page,
                 Region::WindowPages(_) => &mut footprint.window_page,
                 Region::States(_) => &mut footprint.snapshot,
+                Region::Host(_) => continue,
             } += region.unit() as u64;
         }
         footprint.scratch +=
@@ -150,7 +160,8 @@ impl Region {
         | Self::Scratch(bytes)
         | Self::Pages(bytes)
         | Self::WindowPages(bytes)
-        | Self::States(bytes)) = self;
+        | Self::States(bytes)
+        | Self::Host(bytes)) = self;
         bytes
     }
 
@@ -162,7 +173,7 @@ impl Region {
 
     pub fn bytes(self, capacity: &Capacity) -> usize {
         self.unit().saturating_mul(match self {
-            Self::Constants(_) | Self::Scratch(_) => 1,
+            Self::Constants(_) | Self::Scratch(_) | Self::Host(_) => 1,
             Self::Pages(_) => capacity.pages,
             Self::WindowPages(_) => capacity.window_pages,
             Self::States(_) => capacity.slots + capacity.snapshots,

@@ -31,16 +31,18 @@ impl Staged {
     /// Writes a validated step into `memory`.
     pub fn new(step: &Step, embedding_width: usize, memory: &mut [u32]) -> Self {
         let layout = Layout::new(step, embedding_width, Pass::padded, memory);
-        let rows = || step.rows.iter().filter(|row| row.input.kind() == Kind::Generated);
+        let rows = |kind| step.rows.iter().filter(move |row| row.input.kind() == kind);
+        let room = |kind| rows(kind).map(|row| row.room()).max().unwrap_or(0);
         let generated = Pass {
-            is_disjoint: rows().all(|row| row.input.positions() == 1),
-            reach: Pass::rounded_reach(rows().map(|row| row.room()).max().unwrap_or(0)),
+            is_disjoint: rows(Kind::Generated).all(|row| row.input.positions() == 1),
+            reach: Pass::rounded_reach(room(Kind::Generated)),
             ..Pass::new(Kind::Generated, layout.generated_places)
         };
         let prompt = Pass {
             first_place: layout.generated_places,
             rows_at: layout.rows_at,
             rows: layout.rows.len(),
+            reach: room(Kind::Prompt),
             ..Pass::new(Kind::Prompt, layout.prompt_places)
         };
         Self { prompt, generated, units: layout.bytes.div_ceil(size_of::<Place>()), layout }

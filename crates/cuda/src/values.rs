@@ -85,8 +85,10 @@ impl Sink {
 }
 
 /// Allocates every value, for as many tokens as `tokens(op index)` says that its writers see.
+/// `results` are floats.
 pub(crate) fn store(
     program: &Program,
+    results: &[Value],
     resources: &mut Resources,
     tokens: impl Fn(usize) -> usize,
 ) -> Vec<Stored> {
@@ -94,7 +96,8 @@ pub(crate) fn store(
         let writers =
             program.ops().iter().enumerate().filter(|(_, op)| op.output() == Value(index));
         let tokens = writers.map(|(op, _)| tokens(op)).max().unwrap_or(0);
-        let is_operand = only_feeds_products(program, Value(index));
+        let is_operand =
+            !results.contains(&Value(index)) && only_feeds_products(program, Value(index));
         let form = if is_operand { Form::Operand } else { Form::Floats };
         Stored {
             address: resources.region(Region::Scratch(form.bytes(width, tokens))),
@@ -109,9 +112,14 @@ pub(crate) fn store(
 fn only_feeds_products(program: &Program, value: Value) -> bool {
     let writes_operands = |op: &Op| match op {
         // These write no padding.
-        Op::Attention(_) | Op::DeltaNet(_) => {
-            program.widths()[value.0].is_multiple_of(SPAN_COLUMNS)
-        }
+        Op::Attention(_)
+        | Op::DeltaNet(_)
+        | Op::Normalize(_)
+        | Op::Adjust(_)
+        | Op::Blend(_)
+        | Op::Ngrams(_)
+        | Op::Pixels(_)
+        | Op::Pool(_) => program.widths()[value.0].is_multiple_of(SPAN_COLUMNS),
         Op::Gate(_) => true,
         Op::Project(op) => {
             (op.curve.is_some() || matches!(op.weights, Weights::Gated { .. })) && !op.accumulate
@@ -120,9 +128,8 @@ fn only_feeds_products(program: &Program, value: Value) -> bool {
     };
     let reads_operands =
         |op: &Op| matches!(op, Op::Project(op) if op.norm.is_none() && op.input == value);
-    value != program.logits()
-        && program.ops().iter().all(|op| {
-            (op.output() != value || writes_operands(op))
-                && (!op.reads().contains(&value) || reads_operands(op))
-        })
+    program.ops().iter().all(|op| {
+        (op.output() != value || writes_operands(op))
+            && (!op.reads().contains(&value) || reads_operands(op))
+    })
 }

@@ -1,21 +1,16 @@
 //! Lowers [`Attention`].
 
-use std::f32::consts::LOG2_E;
-
 use volano_program::{Attention, Keys, Kind, PAGE_TOKENS};
 
+use super::heads::{self, Heads, WARP_QUERIES, WIDEST_HEAD, WIDEST_PART, head_bytes, parts};
+use super::indexer::{Index, indexed};
 use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
-use crate::launch::{Argument, Launch, arguments};
+use crate::launch::{Launch, arguments};
 use crate::resources::{Address, KernelId, Region, Workspace};
-use crate::values::{Sink, Stored};
-use crate::{Chip, pass::Pass, plan::Tables};
+use crate::values::Sink;
+use crate::{Chip, pass::Pass};
 
-/// A warp keeps the sums of this many elements of a head in registers.
-const WIDEST_PART: usize = 256;
-const WIDEST_HEAD: usize = 2 * WIDEST_PART;
-/// Queries that a warp multiplies at once.
-const WARP_QUERIES: usize = 16;
 /// A split gives each warp this many tiles, until there are splits enough to fill the chip.
 const SPLIT_ROUNDS: usize = 2;
 /// Up to this many tiles, merging would cost about what splitting saves.
@@ -25,13 +20,10 @@ const MERGE_RUN: usize = 8;
 const MERGE_WARPS: usize = 9;
 
 pub(super) struct Layer {
-    tables: Tables,
-    input: Stored,
+    heads: Heads,
+    index: Option<Index>,
     sink: Sink,
-    cache: Address,
     has_cache: bool,
-    /// The fields of the kernels' `Layer` that follow its tables.
-    constants: [Argument; 13],
     append: KernelId,
     queries: Address,
     prompt: Prompt,
@@ -64,27 +56,8 @@ struct Decode {
     max_splits: usize,
 }
 
-/// The halves of a padded head, in bytes.
-fn head_bytes(op: &Attention) -> usize {
-    2 * op.head_width.next_multiple_of(64)
-}
-
-fn parts(op: &Attention) -> usize {
-    op.head_width.div_ceil(WIDEST_PART)
-}
-
 fn shaped(kernel: Kernel, op: &Attention) -> Kernel {
-    let [keys, values, gates] = op.heads_before();
-    let kernel = kernel
-        .with("HEADS", op.heads)
-        .with("KV_HEADS", op.kv_heads)
-        .with("HEAD_WIDTH", op.head_width);
-    let kernel = kernel.with("KEYS_AT", keys).with("VALUES_AT", values).with("GATES_AT", gates);
-    let kernel = kernel.with("PARTS", parts(op)).with("ROTARY_PAIRS", op.rotary.frequencies.len());
-    kernel
-        .with("WINDOWED", op.window.is_some().into())
-        .with("HAS_CACHE", op.has_cache().into())
-        .with("GATED", op.gated.into())
+    indexed(heads::shaped(kernel, op), op.indexer.as_ref())
 }
 
 impl Layer {
@@ -93,7 +66,7 @@ impl Layer {
         if width > WIDEST_HEAD || !width.is_multiple_of(if width > WIDEST_PART { 128 } else { 2 }) {
             return Err(format!("heads of width {width} are odd or too wide"));
         }
-        let (input, sink) = (lowering.value(op.input), lowering.value(op.output).sink());
+        let sink = lowering.value(op.output).sink();
         let page_bytes = op.kv_heads * PAGE_TOKENS * 2 * head_bytes(op);
         let cache = match (op.keys, op.window) {
             (Keys::SharedWith(owner), _) => lowering.caches[&owner],
@@ -102,40 +75,20 @@ impl Layer {
         };
         lowering.caches.insert(lowering.index, cache);
 
-        let [query, key, value] =
-            [&op.query_norm, &op.key_norm, &op.value_norm].map(|norm| lowering.norm(norm.as_ref()));
+        let index = op.indexer.as_ref().map(|indexer| Index::new(op, indexer, lowering));
+        let (heads, index) = (Heads::new(op, Some(cache), lowering), index.transpose()?);
+        let most_seen = index.as_ref().map(Index::most_seen).or(op.window);
         let resources = &mut *lowering.resources;
-        let sinks = op.sinks.as_ref().map(|sinks| {
-            resources.floats(&sinks.iter().map(|sink| sink * LOG2_E).collect::<Vec<_>>())
-        });
-        let (frequencies, window) =
-            (resources.floats(&op.rotary.frequencies), op.window.unwrap_or(usize::MAX));
         Ok(Self {
-            tables: lowering.tables,
-            input,
+            heads,
+            index,
             sink,
-            cache,
             has_cache: op.has_cache(),
-            constants: arguments![
-                frequencies,
-                sinks,
-                query[0],
-                key[0],
-                value[0],
-                query[1],
-                key[1],
-                value[1],
-                op.rotary.magnitude,
-                op.scale * LOG2_E,
-                input.stride(),
-                window,
-                0,
-            ],
             append: resources.kernel(shaped(Kernel::new("attention_append"), op)),
             queries: resources
                 .workspace(Workspace::Intermediate, lowering.tokens * op.heads * head_bytes(op)),
             prompt: Prompt::new(op, sink, lowering),
-            decode: Decode::new(op, sink, lowering),
+            decode: Decode::new(op, sink, most_seen, lowering),
         })
     }
 }
@@ -156,7 +109,7 @@ impl Prompt {
         let kernel =
             shaped(sink.kernel("attention_prompt"), op).with("WARPS", warps).with("KEYS", keys);
         Self {
-            kernel: lowering.resources.kernel(kernel),
+            kernel: lowering.resources.kernel(kernel.with("BOTH_WAYS", op.both_ways.into())),
             warps,
             stages,
             shared_bytes: stages * tile_bytes + warps * warp_bytes,
@@ -167,7 +120,13 @@ impl Prompt {
 }
 
 impl Decode {
-    fn new(op: &Attention, sink: Sink, lowering: &mut Lowering<'_>) -> Self {
+    /// `most_seen` limits the positions that a token sees.
+    fn new(
+        op: &Attention,
+        sink: Sink,
+        most_seen: Option<usize>,
+        lowering: &mut Lowering<'_>,
+    ) -> Self {
         let (sharing, chip) = (op.heads / op.kv_heads, lowering.chip);
         let (keys, block_heads) =
             (if op.head_width <= 64 { 32 } else { 16 }, sharing.min(WARP_QUERIES));
@@ -200,7 +159,7 @@ impl Decode {
             panels: op.head_width.div_ceil(64),
             keys,
             // A window may begin and end inside a tile.
-            window_tiles: op.window.map_or(usize::MAX, |window| window.div_ceil(keys) + 1),
+            window_tiles: most_seen.map_or(usize::MAX, |seen| seen.div_ceil(keys) + 1),
             max_splits,
         }
     }
@@ -208,13 +167,13 @@ impl Decode {
 
 impl Lowered for Layer {
     fn launch(&self, pass: &Pass, launches: &mut Vec<Launch>) {
-        let (Tables { step, slots, .. }, sink) = (self.tables, self.sink.arguments(pass));
-        let start = |kernel, blocks, warps| {
-            let tables =
-                arguments![self.input.address, self.cache, self.tables.places(pass), step, slots];
-            Launch::new(kernel, blocks, warps).with(tables).with(self.constants)
-        };
-        let appends_itself = pass.kind == Kind::Generated && pass.is_disjoint && self.has_cache;
+        let sink = self.sink.arguments(pass);
+        let start =
+            |kernel, blocks, warps| self.heads.given_to(Launch::new(kernel, blocks, warps), pass);
+        let picks = self.index.as_ref().and_then(|index| index.launch(pass, launches));
+        let appends_itself =
+            pass.kind == Kind::Generated && pass.is_disjoint && self.has_cache && picks.is_none();
+        let picks = picks.unwrap_or(arguments![None, 0, 0]);
         if pass.kind == Kind::Prompt || self.has_cache && !appends_itself {
             let queries = (pass.kind == Kind::Prompt).then_some(self.queries);
             launches.push(start(self.append, [pass.tokens, 1, 1], 8).with(arguments![queries]));
@@ -223,9 +182,8 @@ impl Lowered for Layer {
             let Prompt { kernel, warps, stages, shared_bytes, parts, sharing } = self.prompt;
             let blocks = pass.tokens * sharing / (WARP_QUERIES * warps) + pass.rows;
             let launch = start(kernel, [parts, blocks, 1], warps).shared(shared_bytes).with(sink);
-            return launches.push(
-                launch.with(self.tables.prompt_rows(pass)).with(arguments![self.queries, stages]),
-            );
+            let launch = launch.with(self.heads.tables.prompt_rows(pass)).with(picks);
+            return launches.push(launch.with(arguments![self.queries, stages]));
         }
         let Decode { kernel, warps, shared_bytes, head_groups, chip, results, .. } = self.decode;
         let blocks = chip.blocks_for(pass.tokens * head_groups);
@@ -233,6 +191,7 @@ impl Lowered for Layer {
             start(kernel, [blocks, 1, 1], warps)
                 .shared(shared_bytes)
                 .with(sink)
+                .with(picks)
                 .with(arguments![results, appends_itself]),
         );
         let Decode { merge, heads, panels, keys, window_tiles, max_splits, .. } = self.decode;

@@ -79,8 +79,7 @@ impl Layer {
         }
         let (sizes, input, sink) =
             (Sizes::of(op), lowering.value(op.input), lowering.value(op.output).sink());
-        let (states, [norm, epsilon]) = (lowering.next_state, lowering.norm(Some(&op.norm)));
-        lowering.next_state = states.plus(state_bytes(op));
+        let (states, [norm, epsilon]) = (lowering.state, lowering.norm(Some(&op.norm)));
         let resources = &mut *lowering.resources;
         let [convolution, rates, biases] = [&op.convolution, &op.decay_rates, &op.step_biases]
             .map(|floats| resources.floats(floats));
@@ -96,6 +95,7 @@ impl Layer {
             let kernel = kernel.with("KEY_HEADS", op.key_heads).with("VALUE_HEADS", op.value_heads);
             let kernel = kernel.with("KEY_WIDTH", op.key_width).with("VALUE_WIDTH", op.value_width);
             let kernel = kernel.with("TAPS", op.taps()).with("INTERLEAVED", op.interleaved.into());
+            let kernel = kernel.with("SIGMOID_GATE", op.sigmoid_gate.into());
             let kernel = kernel.with("STATE_BYTES", sizes.state());
             resources.kernel(
                 kernel.defining("LENGTH_EPSILON", format_args!("{:?}f", DeltaNet::LENGTH_EPSILON)),

@@ -1,42 +1,78 @@
 //! Lowers the small ops. Each is one launch with a block for each token.
 
-use volano_program::{Activation, Embed, Gate, Mix, Permute, Select};
+use volano_program::{Activation, Adjust, Embed, Gate, Matrix, Mix, Permute, Select, StandIn};
 
 use super::{Lowered, Lowering, product::Finish};
 use crate::compiler::Kernel;
-use crate::launch::{Launch, arguments};
+use crate::launch::{Argument, Launch, arguments};
 use crate::pass::Pass;
+use crate::resources::KernelId;
 use crate::tiles::{Codec, Tiles};
 use crate::values::{Sink, Stored};
 
 /// Enough for a thread to take `each` of `width` elements, as far as a block allows.
-fn warps(width: usize, each: usize) -> usize {
+pub(super) fn warps(width: usize, each: usize) -> usize {
     width.div_ceil(32 * each).min(32)
 }
 
+/// A kernel that reads rows of a matrix.
+pub(super) struct Table {
+    pub kernel: KernelId,
+    pub warps: usize,
+    /// The kernels' `Rows`.
+    pub arguments: [Argument; 4],
+}
+
+impl Table {
+    pub fn new(matrix: &Matrix, kernel: Kernel, lowering: &mut Lowering<'_>) -> Self {
+        let tiles = Tiles::table(matrix);
+        let kernel = kernel.defining("CODEC", tiles.codec);
+        let kernel = kernel.with("IS_F32", matches!(tiles.codec, Codec::Singles).into());
+        let address = lowering.resources.tiles(&tiles);
+        let factors = address.plus(tiles.factors_offset());
+        Self {
+            kernel: lowering.resources.kernel(kernel),
+            warps: tiles.spans().div_ceil(tiles.codec.stage_spans()).clamp(4, 32),
+            arguments: arguments![address, factors, matrix.columns, matrix.rows - 1],
+        }
+    }
+}
+
 pub(super) fn embed(op: &Embed, lowering: &mut Lowering<'_>) -> impl Lowered + use<> {
-    let (sink, tables, tiles) =
-        (lowering.value(op.output).sink(), lowering.tables, Tiles::table(&op.table));
-    let kernel = lowering.resources.kernel(
-        sink.kernel("embed")
-            .defining("CODEC", tiles.codec)
-            .with("IS_F32", matches!(tiles.codec, Codec::Singles).into()),
-    );
-    let (table, stand_ins) =
-        (lowering.resources.tiles(&tiles), tables.stand_ins.filter(|_| lowering.index == 0));
-    let constants = arguments![
-        table,
-        table.plus(tiles.factors_offset()),
-        stand_ins,
-        sink.value.width,
-        op.table.rows - 1,
-        op.scale
-    ];
-    let warps = tiles.spans().div_ceil(tiles.codec.stage_spans()).clamp(4, 32);
+    let (sink, tables) = (lowering.value(op.output).sink(), lowering.tables);
+    let table = Table::new(&op.table, sink.kernel("embed"), lowering);
+    let stand_ins = tables.stand_ins.filter(|_| lowering.index == 0);
+    let constants = arguments![stand_ins, lowering.program.embedding_width(), op.scale];
     move |pass: &Pass| {
         // This one wait is what lets every later kernel read the step before it awaits its input.
-        let launch = Launch::new(kernel, [pass.tokens, 1, 1], warps).after_everything();
+        let launch = Launch::new(table.kernel, [pass.tokens, 1, 1], table.warps).after_everything();
+        let launch = launch.with(sink.arguments(pass)).with(arguments![tables.places(pass)]);
+        launch.with(table.arguments).with(constants)
+    }
+}
+
+pub(super) fn stand_in(op: &StandIn, lowering: &mut Lowering<'_>) -> impl Lowered + use<> {
+    let (value, tables, is_first) =
+        (lowering.value(op.output), lowering.tables, lowering.index == 0);
+    let sink = Sink { value, accumulates: op.accumulate };
+    let kernel = lowering.resources.kernel(sink.kernel("stand_in"));
+    let parts = tables.stand_ins.map(|vectors| vectors.plus(op.start * size_of::<f32>()));
+    let constants = arguments![parts, lowering.program.embedding_width(), value.width];
+    move |pass: &Pass| {
+        let launch = Launch::new(kernel, [pass.tokens, 1, 1], warps(value.width, 8));
+        let launch = if is_first { launch.after_everything() } else { launch };
         launch.with(sink.arguments(pass)).with(arguments![tables.places(pass)]).with(constants)
+    }
+}
+
+pub(super) fn adjust(op: &Adjust, lowering: &mut Lowering<'_>) -> impl Lowered + use<> {
+    let (input, sink) = (lowering.value(op.input), lowering.value(op.output).sink());
+    let kernel = lowering.resources.kernel(sink.kernel("adjust"));
+    let settings = lowering.resources.floats(op.settings.as_flattened());
+    move |pass: &Pass| {
+        Launch::new(kernel, [pass.tokens, 1, 1], warps(input.width, 4))
+            .with(sink.arguments(pass))
+            .with(arguments![input.address, settings, input.width])
     }
 }
 

@@ -7,7 +7,7 @@ use volano_program::reference::Reference;
 use volano_program::{
     Backend, BackendError, Capacity, Device, Drafter, Encoding, Footprint, LoadProgress, Program,
 };
-use volano_suite::Decoder;
+use volano_suite::{Decoder, TowerShape};
 
 use super::{A100, H100, RTX_5090};
 
@@ -24,6 +24,10 @@ impl Compiler {
             Capacity { slots: 1, outputs: 1, prompt_tokens, ..Reference.preferred_capacity() };
         let names = volano_cuda::compile(program, &capacity, self.chip)
             .unwrap_or_else(|error| panic!("{:?}: {error}", self.chip));
+        self.note(names);
+    }
+
+    fn note(&self, names: Vec<&str>) {
         self.kernels.lock().unwrap().extend(names.into_iter().map(String::from));
     }
 }
@@ -66,15 +70,25 @@ fn every_kernel_compiles() {
         files.filter_map(|name| name.strip_suffix(".cu").map(String::from)).collect();
     for chip in [H100, A100, RTX_5090] {
         let compiler = Compiler { chip, kernels: Mutex::default() };
-        for suite in
-            [volano_suite::encodings, volano_suite::elementwise, volano_suite::attention_variants]
-        {
+        for suite in [
+            volano_suite::encodings,
+            volano_suite::elementwise,
+            volano_suite::attention_variants,
+            volano_suite::scaling,
+            volano_suite::streams,
+        ] {
             suite(&compiler, 1e-2);
         }
         compiler.compile(&Decoder::qwen3_5_35b_a3b(4).program(), 1);
         compiler.compile(&Decoder::gpt_oss_20b(2).program(), 1);
         compiler
             .compile(&Decoder { encoding: Encoding::ALL[2], ..Decoder::default() }.program(), 4096);
+        compiler.compile(&Decoder::qwen3_8_flash_next(4).program(), 1);
+        compiler.compile(&Decoder { both_ways: true, ..Decoder::default() }.program(), 1);
+        let wide = |head_width| TowerShape { head_width, ..TowerShape::default() };
+        for shape in [24, 72, 80, 128].map(wide) {
+            compiler.note(volano_cuda::compile_tower(&shape.tower().limited(1), chip).unwrap());
+        }
         let tiny = || Decoder::default().program();
         for drafter in [Drafter::Lookup, Drafter::Head(tiny().into())] {
             compiler.compile(&tiny().with_drafter(drafter), 1);

@@ -23,6 +23,12 @@ mod gpu {
     fn same_answer_at_published_widths() {
         volano_suite::same_answer_at_published_widths(&Cuda::open(0).unwrap());
     }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn tower_at_published_width() {
+        volano_suite::tower_at_published_width(&Cuda::open(0).unwrap(), 1e-2);
+    }
 }
 
 /// The oldest instructions, with the least shared memory.
