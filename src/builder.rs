@@ -75,6 +75,12 @@ impl Builder {
         self
     }
 
+    /// The bytes of the host's memory that may hold experts for which a GPU has no room.
+    pub fn host_memory(mut self, bytes: impl Into<Option<u64>>) -> Self {
+        self.limits.host_memory = bytes.into();
+        self
+    }
+
     /// The requests that run at a time, while others wait. Fewer need a smaller cache.
     pub fn sequences(mut self, count: impl Into<Option<usize>>) -> Self {
         self.limits.sequences = count.into();

@@ -69,6 +69,19 @@ pub enum Error {
     /// A source of drafts was chosen for a benchmark.
     #[error("a benchmark's random tokens cannot be drafted; leave speculation at auto or off")]
     SpeculativeBenchmark,
+    /// A benchmark of images met a model that sees none.
+    #[error(
+        "the model has no vision tower to time{}",
+        .0.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default()
+    )]
+    NoTowerToTime(Option<Arc<ModelError>>),
+    /// A benchmark's picture is not one that the tower takes as it is.
+    #[error(
+        "the tower cannot take {width}x{height} pixels as they are; give sides that are multiples \
+         of {side}, for 1 to {most} squares of that size"
+    )]
+    #[expect(missing_docs, reason = "the message says it")]
+    BenchmarkImage { width: usize, height: usize, side: usize, most: usize },
     /// A benchmark's sequences cannot all run at once.
     #[error("the benchmark needs a {what} of {needed}, but the settings allow {planned}")]
     Workload {

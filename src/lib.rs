@@ -34,7 +34,7 @@ pub use volano_chat::{
 };
 pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat, RandomFormat};
 pub use volano_engine::{Drafts, EngineError, Plan, PlanError, Statistics};
-pub use volano_program::{LoadProgress, Picture, Program, Token, TokenId};
+pub use volano_program::{LoadProgress, Picture, Program, Token, TokenId, Traffic};
 pub use volano_server as server;
 
 /// Compiles the manual's examples with the other doctests.

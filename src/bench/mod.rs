@@ -1,15 +1,17 @@
 //! Times the engine, sampler included, on random tokens.
 
 mod profile;
+mod tower;
 
 use std::{iter::repeat_with, time::Instant};
 
 use fastrand::Rng;
 use volano_engine::{Limits, Plan, Request, Scheduler, Stream};
-use volano_program::{PAGE_TOKENS, Program, Sampling};
+use volano_program::{PAGE_TOKENS, Program, Sampling, Traffic};
 
 use crate::{Error, Opened, RequestError, Speculation};
 pub use profile::{OpProfile, Profile, Work};
+pub use tower::{ImageSize, TowerBench, TowerTiming};
 
 /// What to time. Token counts are those of each sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +33,8 @@ pub struct Rates {
     pub prefill: f64,
     /// While generating.
     pub decode: f64,
+    /// What the caches of streamed experts did in each of the two.
+    pub experts: [Traffic; 2],
 }
 
 /// A timed part of a workload.
@@ -120,16 +124,17 @@ impl Bench {
     pub fn measure(&mut self, workload: &Workload) -> Result<Rates, Error> {
         let streams = self.submit(workload, Some(workload.generate.saturating_add(1)))?;
         let mut rate = |horizon, tokens: usize| {
-            let start = Instant::now();
+            let (before, start) = (self.scheduler.statistics().experts, Instant::now());
             self.scheduler.run_to(horizon);
-            (tokens * workload.batch) as f64 / start.elapsed().as_secs_f64().max(1e-9)
+            let rate = (tokens * workload.batch) as f64 / start.elapsed().as_secs_f64().max(1e-9);
+            (rate, self.scheduler.statistics().experts - before)
         };
         rate(workload.depth, 0);
         let prefill = rate(workload.given(), workload.prompt);
         let decode = rate(usize::MAX, workload.generate);
         // A sequence that failed did less work than it is counted for.
         streams.into_iter().flatten().try_for_each(|event| event.map(drop))?;
-        Ok(Rates { prefill, decode })
+        Ok(Rates { prefill: prefill.0, decode: decode.0, experts: [prefill.1, decode.1] })
     }
 
     /// Runs `workload` to the end of `stage`, and times each kind of op in the last step.

@@ -3,7 +3,8 @@
 use std::{collections::HashMap, iter::Sum, time::Duration};
 
 use volano_program::{
-    Attention, Encoding, Experts, Grouped, Input, Matrix, Offset, Op, Program, Scale, Step, Timing,
+    Attention, Encoding, Experts, Grouped, Indexer, Input, Matrix, Offset, Op, Program, Scale,
+    Step, Timing,
 };
 
 /// Of an activation, a logit, or an element of recurrent state.
@@ -91,6 +92,11 @@ impl Profile {
 fn work(program: &Program, op: &Op, spans: &[Span], tokens: f64) -> Work {
     let own = match op {
         Op::Embed(op) => Work { bytes: tokens * row_bytes(&op.table), flops: 0.0 },
+        Op::Ngrams(op) => {
+            Work { bytes: tokens * op.heads.len() as f64 * row_bytes(&op.table), flops: 0.0 }
+        }
+        Op::Spread(op) => with_floats(op.weights.len(), tokens),
+        Op::Infuse(op) => with_floats(op.convolution.len(), tokens),
         Op::Project(_) => products(op.matrices(), tokens.min(1.0), tokens),
         Op::Experts(op) => experts(op, tokens),
         Op::Attention(op) => spans.iter().map(|span| attention(op, span)).sum(),
@@ -105,6 +111,11 @@ fn work(program: &Program, op: &Op, spans: &[Span], tokens: f64) -> Work {
     let values = op.reads().into_iter().chain([op.output()]);
     let elements: usize = values.map(|value| program.widths()[value.0]).sum();
     Work { bytes: own.bytes + tokens * elements as f64 * VALUE_BYTES, ..own }
+}
+
+/// Multiplies each token by `count` weights that are plain floats.
+fn with_floats(count: usize, tokens: f64) -> Work {
+    Work { bytes: count as f64 * VALUE_BYTES, flops: 2.0 * tokens * count as f64 }
 }
 
 /// Reads a share of each matrix, and multiplies by each weight `uses` times on average.
@@ -126,13 +137,24 @@ fn experts(op: &Experts, tokens: f64) -> Work {
 }
 
 fn attention(op: &Attention, &Span { start, tokens }: &Span) -> Work {
-    let seen = |position: usize| (position + 1).min(op.window.unwrap_or(usize::MAX));
+    let seen = |position: usize| match &op.indexer {
+        Some(Indexer { block, kept, .. }) => {
+            (position + 1).min(kept * block + (position + 1) % block)
+        }
+        None => (position + 1).min(op.window.unwrap_or(usize::MAX)),
+    };
     let pairs: usize = (start..start + tokens).map(seen).sum();
     let positions = seen(start) + tokens - 1;
-    Work {
+    let attending = Work {
         bytes: (2 * positions * op.kv_heads * op.head_width) as f64 * CACHE_BYTES,
         flops: 4.0 * pairs as f64 * (op.heads * op.head_width) as f64,
-    }
+    };
+    let picking = op.indexer.iter().map(|&Indexer { heads, width, block, .. }| {
+        let scored: usize = (start..start + tokens).map(|position| (position + 1) / block).sum();
+        let bytes = ((start + tokens) / block * width) as f64 * CACHE_BYTES;
+        Work { bytes, flops: 2.0 * (scored * heads * width) as f64 }
+    });
+    picking.chain([attending]).sum()
 }
 
 /// With every field packed as tightly as files pack it.

@@ -3,9 +3,10 @@
 //! Each choice of an expert by a token is a *row*, and rows are sorted by expert, so an expert's
 //! weights are read once and only if it was chosen. Threads share out the strips of the gate and up
 //! matrices, and then the outputs of the down matrices. An output adds up its experts in the order
-//! of their indices, which no other token can change.
+//! of their indices, which neither another token nor the order in which streamed experts arrive can
+//! change.
 
-use std::{iter, ops::Range};
+use std::{iter, mem, ops::Range};
 
 use volano_program::{Experts, FeedForward, Routing};
 
@@ -17,6 +18,7 @@ use crate::{
     pool::Pool,
     project::{Room, Task},
     sample::Total,
+    streamed::Request,
 };
 
 /// Tokens that are not worth handing to another thread to route.
@@ -36,17 +38,16 @@ pub(crate) struct Scratch {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Choice {
+pub(crate) struct Choice {
     token: usize,
-    expert: usize,
+    pub expert: usize,
     weight: f32,
 }
 
 /// One of [`feed_forwards`] in one step.
 struct Bank<'a, C: Core> {
-    gate: Packed<'a, C>,
-    up: Packed<'a, C>,
-    down: Packed<'a, C>,
+    /// Gate, up and down. Streamed ones have no experts at hand.
+    weights: [Packed<'a, C>; 3],
     inner_width: usize,
     rows: Vec<Choice>,
     /// Each has rows of one expert.
@@ -54,82 +55,128 @@ struct Bank<'a, C: Core> {
     scratch: &'a mut Scratch,
 }
 
+/// Batches of a bank whose experts are at hand.
+struct Work<'a, C: Core> {
+    bank: &'a Bank<'a, C>,
+    weights: &'a [Packed<'a, C>; 3],
+    batches: &'a [Range<usize>],
+}
+
 /// The op in one step, once it has read its inputs, which its output may then overwrite.
 pub(crate) struct Mixture<'a, C: Core> {
     c: C,
     op: &'a Experts,
     banks: Vec<Bank<'a, C>>,
+    request: Option<Request<'a, C>>,
 }
 
 impl<'a, C: Core> Mixture<'a, C> {
+    /// The routed experts come from `request`, if they are streamed.
     pub fn new(
         c: C,
         pool: &mut Pool,
-        store: &'a Store<C>,
+        (store, request): (&'a Store<C>, Option<Request<'a, C>>),
         scratch: &'a mut [Scratch; 2],
         op: &'a Experts,
         x: &[f32],
-        scores: &[f32],
+        choices: [Vec<Choice>; 2],
     ) -> Self {
-        let choices = choose(c, pool, op, scores);
+        let mut streamed = request.as_ref().map(Request::absent);
         let parts = feed_forwards(op).zip(choices).zip(scratch);
-        let banks = parts.map(|(((weights, experts), choices), scratch)| {
-            let [gate, up, down] = weights.parts().map(|part| store.get(part, experts));
+        let banks = parts.map(|(((forward, experts), choices), scratch)| {
+            let resident = || forward.parts().map(|part| store.get(part, experts));
+            let weights = streamed.take().unwrap_or_else(resident);
             let (rows, places) = sort(&choices, experts);
             let runs = rows.chunk_by(|a, b| a.expert == b.expert).scan(0, |end, run| {
                 *end += run.len();
                 Some(*end - run.len()..*end)
             });
             let batches: Vec<_> = runs.flat_map(batches).collect();
-            gate.kernel().request(&mut scratch.inputs);
-            up.kernel().request(&mut scratch.inputs);
-            let width = weights.up.matrix.columns;
+            weights[..2].iter().for_each(|part| part.kernel().request(&mut scratch.inputs));
+            let width = forward.up.matrix.columns;
             let source = Source { x, width, norm: op.norm.as_ref(), rows: Some(&places) };
             scratch.inputs.prepare(c, pool, source, &batches);
-            Bank { gate, up, down, inner_width: weights.inner_width(), rows, batches, scratch }
+            Bank { weights, inner_width: forward.inner_width(), rows, batches, scratch }
         });
-        Self { c, op, banks: banks.collect() }
+        Self { c, op, banks: banks.collect(), request }
     }
 
-    pub fn run(mut self, pool: &mut Pool, output: &mut [f32]) {
-        self.go_up(pool);
-        for Bank { down, inner_width, rows, batches, scratch, .. } in &mut self.banks {
-            let x = &scratch.inner[..rows.len() * *inner_width];
-            down.kernel().request(&mut scratch.inputs);
-            let source = Source { x, width: *inner_width, norm: None, rows: None };
-            scratch.inputs.prepare(self.c, pool, source, batches);
-        }
-        if !self.op.accumulate {
-            output.fill(0.0);
-        }
-        self.go_down(pool, output);
-    }
-
-    fn go_up(&mut self, pool: &mut Pool) {
-        let (c, activation) = (self.c, self.op.activation);
+    /// Returns the tokens that chose an expert which could not be read.
+    pub fn run(mut self, pool: &mut Pool, output: &mut [f32]) -> Vec<usize> {
         let mut inners: Vec<_> =
-            self.banks.iter_mut().map(|bank| std::mem::take(&mut bank.scratch.inner)).collect();
+            self.banks.iter_mut().map(|bank| mem::take(&mut bank.scratch.inner)).collect();
         let outputs = inners.iter_mut().zip(&self.banks);
         let outputs: Vec<_> = outputs
             .map(|(inner, bank)| Disjoint::new(grown(inner, bank.rows.len() * bank.inner_width)))
             .collect();
-        let count = |bank: &Bank<'_, C>| bank.batches.len() * bank.gate.strips();
-        let routed = count(&self.banks[0]);
-        pool.run(self.banks.iter().map(count).sum(), |tasks| {
+        let (mut request, mut arrived) = (self.request.take(), Vec::new());
+        let streamed = usize::from(request.is_some());
+        self.go_up(pool, &self.resident(streamed), &outputs[streamed..]);
+        while let Some(request) = &mut request
+            && let Some(experts) = request.arrivals()
+        {
+            self.streamed(request, &experts, |work| self.go_up(pool, &[work], &outputs));
+            arrived.extend(experts);
+        }
+
+        for (bank, inner) in self.banks.iter_mut().zip(inners) {
+            let (width, Scratch { inputs, inner: kept }) = (bank.inner_width, &mut *bank.scratch);
+            bank.weights[2].kernel().request(inputs);
+            let source =
+                Source { x: &inner[..bank.rows.len() * width], width, norm: None, rows: None };
+            inputs.prepare(self.c, pool, source, &bank.batches);
+            *kept = inner;
+        }
+        if !self.op.accumulate {
+            output.fill(0.0);
+        }
+        let Some(request) = request else {
+            self.go_down(pool, &self.resident(0), output);
+            return Vec::new();
+        };
+        arrived.sort_unstable();
+        self.streamed(&request, &arrived, |work| self.go_down(pool, &[work], output));
+        self.go_down(pool, &self.resident(1), output);
+        let rows = self.banks[0].rows.iter();
+        rows.filter(|row| arrived.binary_search(&row.expert).is_err())
+            .map(|row| row.token)
+            .collect()
+    }
+
+    /// All of the banks from `first` on.
+    fn resident(&self, first: usize) -> Vec<Work<'_, C>> {
+        let banks = self.banks[first..].iter();
+        banks.map(|bank| Work { bank, weights: &bank.weights, batches: &bank.batches }).collect()
+    }
+
+    /// Lends out the work of routed `experts` that have arrived, which are in order.
+    fn streamed(&self, request: &Request<'_, C>, experts: &[usize], run: impl FnOnce(Work<'_, C>)) {
+        let bank = &self.banks[0];
+        let mut batches = bank.batches.clone();
+        batches.retain(|batch| experts.binary_search(&bank.rows[batch.start].expert).is_ok());
+        request.lend(experts, |weights| run(Work { bank, weights, batches: &batches }));
+    }
+
+    /// Each of `works` has one of `inners`.
+    fn go_up(&self, pool: &mut Pool, works: &[Work<'_, C>], inners: &[Disjoint<'_, f32>]) {
+        let (c, activation) = (self.c, self.op.activation);
+        let count = |work: &Work<'_, C>| work.batches.len() * work.weights[0].strips();
+        let first = works.first().map_or(0, count);
+        pool.run(works.iter().map(count).sum(), |tasks| {
             Room::enter(
                 c,
                 #[inline(always)]
                 |room| {
                     for task in tasks {
-                        let (which, task) = task.checked_sub(routed).map_or((0, task), |t| (1, t));
-                        let (bank, inner) = (&self.banks[which], &outputs[which]);
-                        let strips = bank.gate.strips();
-                        let (batch, strip) = (task / strips, task % strips);
-                        let task = bank.task(c, strips, batch, strip, 0..strips);
-                        let products = task.gated(&bank.gate, &bank.up, activation, room);
-                        let count = bank.gate.rows(task.strip).len();
+                        let (which, task) = task.checked_sub(first).map_or((0, task), |t| (1, t));
+                        let (work, inner) = (&works[which], &inners[which]);
+                        let [gate, up, _] = work.weights;
+                        let (batch, strip) = (task / gate.strips(), task % gate.strips());
+                        let task = work.task(c, gate.strips(), batch, strip, 0..gate.strips());
+                        let products = task.gated(gate, up, activation, room);
+                        let count = gate.rows(task.strip).len();
                         for (row, products) in task.batch.clone().zip(products) {
-                            let start = row * bank.inner_width + strip * strip_rows::<C>();
+                            let start = row * work.bank.inner_width + strip * strip_rows::<C>();
                             // SAFETY: no other task has both this row and this strip.
                             let inner = unsafe { inner.part(start..start + count) };
                             inner.copy_from_slice(&bytemuck::cast_slice(products)[..count]);
@@ -138,24 +185,25 @@ impl<'a, C: Core> Mixture<'a, C> {
                 },
             );
         });
-        self.banks.iter_mut().zip(inners).for_each(|(bank, inner)| bank.scratch.inner = inner);
     }
 
-    fn go_down(&self, pool: &mut Pool, output: &mut [f32]) {
+    fn go_down(&self, pool: &mut Pool, works: &[Work<'_, C>], output: &mut [f32]) {
         let (c, output) = (self.c, Disjoint::new(output));
-        let (width, strips) = (self.op.routed.up.matrix.columns, self.banks[0].down.strips());
+        let width = self.op.routed.up.matrix.columns;
+        let strips = works.first().map_or(0, |work| work.weights[2].strips());
         pool.run(strips, |share| {
-            let batches = self.banks.iter().flat_map(|b| (0..b.batches.len()).map(move |i| (b, i)));
-            for (bank, batch) in batches {
+            let batches = works.iter().flat_map(|w| (0..w.batches.len()).map(move |i| (w, i)));
+            for (work, batch) in batches {
+                let (down, rows) = (&work.weights[2], &work.bank.rows);
                 Room::enter(
                     c,
                     #[inline(always)]
                     |room| {
                         for strip in share.clone() {
-                            let task = bank.task(c, strips, batch, strip, share.clone());
-                            let products = task.linear(&bank.down, room);
-                            let count = bank.down.rows(task.strip).len();
-                            for (row, y) in bank.rows[task.batch.clone()].iter().zip(products) {
+                            let task = work.task(c, strips, batch, strip, share.clone());
+                            let products = task.linear(down, room);
+                            let count = down.rows(task.strip).len();
+                            for (row, y) in rows[task.batch.clone()].iter().zip(products) {
                                 let start = row.token * width + strip * strip_rows::<C>();
                                 // SAFETY: this strip of the output is in no other thread's share.
                                 let output = unsafe { output.part(start..start + count) };
@@ -169,7 +217,7 @@ impl<'a, C: Core> Mixture<'a, C> {
     }
 }
 
-impl<C: Core> Bank<'_, C> {
+impl<C: Core> Work<'_, C> {
     /// One of an expert's `strips`, for a thread that takes a `share` of them from batch to batch.
     #[inline(always)]
     fn task(
@@ -180,13 +228,13 @@ impl<C: Core> Bank<'_, C> {
         strip: usize,
         share: Range<usize>,
     ) -> Task<'_, C> {
-        let first_of = |batch: &Range<usize>| self.rows[batch.start].expert * strips;
+        let first_of = |batch: &Range<usize>| self.bank.rows[batch.start].expert * strips;
         let own = first_of(&self.batches[batch]) + strip;
         let next = self.batches.get(batch + 1).filter(|_| strip + 1 == share.end);
         let next_strip = next.map_or(own + 1, |next| first_of(next) + share.start);
         Task {
             c,
-            inputs: &self.scratch.inputs,
+            inputs: &self.bank.scratch.inputs,
             batch: &self.batches[batch],
             strip: own,
             next_strip,
@@ -195,7 +243,12 @@ impl<C: Core> Bank<'_, C> {
 }
 
 /// The choices of one token after another: among the routed experts, and of the shared one.
-fn choose<C: Core>(c: C, pool: &mut Pool, op: &Experts, scores: &[f32]) -> [Vec<Choice>; 2] {
+pub(crate) fn choose<C: Core>(
+    c: C,
+    pool: &mut Pool,
+    op: &Experts,
+    scores: &[f32],
+) -> [Vec<Choice>; 2] {
     let Routing { experts, chosen, .. } = op.routing;
     let tokens = scores.chunks(experts + usize::from(op.shared.is_some())).enumerate();
     let mut routed = vec![Choice::default(); tokens.len() * chosen];
@@ -243,7 +296,7 @@ fn route<C: Core>(c: C, routing: &Routing, token: usize, scores: &[f32], choices
 fn sort(choices: &[Choice], experts: usize) -> (Vec<Choice>, Vec<usize>) {
     let mut starts = vec![0; experts];
     choices.iter().for_each(|choice| starts[choice.expert] += 1);
-    starts.iter_mut().fold(0, |before, count| before + std::mem::replace(count, before));
+    starts.iter_mut().fold(0, |before, count| before + mem::replace(count, before));
     let mut rows = choices.to_vec();
     let places = choices.iter().map(|&choice| {
         let place = starts[choice.expert];

@@ -8,6 +8,7 @@ use crate::{
     forward::State,
     isa::Core,
     matrix::{Inputs, Layout},
+    streamed,
 };
 
 pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footprint {
@@ -51,12 +52,12 @@ pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footp
     }
     let buffers: usize = values.iter().chain(&inputs).chain(&inners).chain([&picking]).sum();
     Footprint {
-        weights: Layout::new(c, program).bytes as u64,
+        weights: Layout::new(c, program, capacity).bytes as u64,
         scratch: buffers.saturating_add(capacity.slots.saturating_mul(state)) as u64,
         page: Cache::page_bytes(program, false) as u64,
         window_page: Cache::page_bytes(program, true) as u64,
         snapshot: state as u64,
-        experts: Default::default(),
+        experts: streamed::layers(c, program).footprint(false),
         launches,
     }
 }

@@ -1,13 +1,14 @@
 //! A loaded program, and the pass through its ops.
 
 use std::{
-    mem,
+    iter, mem,
     num::NonZeroUsize,
     time::{Duration, Instant},
 };
 
 use volano_program::{
-    BackendError, Capacity, LoadProgress, Noise, Op, Patches, Program, Sampling, TokenId, Value,
+    BackendError, Capacity, LoadProgress, Noise, Op, Patches, Program, Sampling, TokenId, Traffic,
+    Value,
     host::{Kernels, Span, Trails},
 };
 
@@ -17,7 +18,7 @@ use crate::{
     elementwise::{
         Values, adjust, gate, join_patches, mix, normalize_runs, permute, pixels, select,
     },
-    experts::{Mixture, Scratch},
+    experts::{Mixture, Scratch, choose},
     isa::Core,
     matrix::{Layout, Store},
     memory::grown,
@@ -25,6 +26,7 @@ use crate::{
     project::project,
     residual::{Infusion, blend, spread},
     sample,
+    streamed::Streamed,
     tables::{embed, locate, ngrams, stand_in},
 };
 
@@ -33,6 +35,7 @@ pub(crate) struct Loaded<C: Core> {
     program: Program,
     pool: Pool,
     store: Store<C>,
+    streamed: Option<Streamed<C>>,
     /// For the layers that see everything, and for those with a window.
     caches: [Cache; 2],
     /// One for each op.
@@ -97,6 +100,7 @@ impl<C: Core> Loaded<C> {
         })?;
         let holders = capacity.slots + capacity.snapshots;
         let states = program.ops().iter().map(|op| State::new::<C>(op, holders));
+        let budget = capacity.experts;
         Ok(Self {
             c,
             program: program.clone(),
@@ -105,7 +109,10 @@ impl<C: Core> Loaded<C> {
                 Cache::new(program, true, capacity.window_pages)?,
             ],
             states: states.collect::<Result<_, _>>()?,
-            store: Store::load(Layout::new(c, program), &mut pool, progress)?,
+            store: Store::load(Layout::new(c, program, capacity), &mut pool, progress)?,
+            streamed: budget
+                .map(|budget| Streamed::new(c, program, budget, progress))
+                .transpose()?,
             pool,
             buffers: vec![Vec::new(); program.widths().len()],
             scratch: Default::default(),
@@ -115,12 +122,20 @@ impl<C: Core> Loaded<C> {
     }
 }
 
+/// The slot of one of an op's `tokens`, which are either all of the spans' or their outputs.
+fn slot_of(spans: &[Span<'_>], token: usize, tokens: usize) -> Option<usize> {
+    let sees_all = tokens == spans.iter().map(|span| span.tokens.len()).sum();
+    let count = |span: &Span<'_>| if sees_all { span.tokens.len() } else { span.outputs };
+    spans.iter().flat_map(|span| iter::repeat_n(span.slot, count(span))).nth(token)
+}
+
 impl<C: Core> Kernels for Loaded<C> {
     fn forward(&mut self, spans: &[Span<'_>], logits: &mut Vec<f32>) -> Result<(), BackendError> {
         let Self {
             program,
             pool,
             store,
+            streamed,
             caches,
             states,
             buffers,
@@ -160,8 +175,13 @@ impl<C: Core> Kernels for Loaded<C> {
                 }
                 (Op::Experts(op), _) => {
                     let x = if op.input == op.output { &*output } else { values.all(op.input) };
-                    let scores = values.all(op.scores);
-                    Mixture::new(c, pool, store, scratch, op, x, scores).run(pool, output);
+                    let choices = choose(c, pool, op, values.all(op.scores));
+                    let request = streamed.as_mut().and_then(|streamed| {
+                        streamed.request(pool, store, &mut scratch[0].inputs, index, x, &choices[0])
+                    });
+                    let mixture = Mixture::new(c, pool, (store, request), scratch, op, x, choices);
+                    let failed = mixture.run(pool, output);
+                    unreadable.extend(failed.iter().filter_map(|&at| slot_of(spans, at, tokens)));
                 }
                 (Op::DeltaNet(op), State::DeltaNet(state)) => {
                     state.run(c, pool, op, spans, values.all(op.input), output);
@@ -197,6 +217,10 @@ impl<C: Core> Kernels for Loaded<C> {
 
     fn unreadable(&self) -> &[usize] {
         &self.unreadable
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.streamed.as_ref().map(Streamed::traffic).unwrap_or_default()
     }
 
     fn vectors(&self, value: Value) -> Vec<&[f32]> {

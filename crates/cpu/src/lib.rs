@@ -22,6 +22,7 @@ mod project;
 mod residual;
 mod sample;
 mod stream;
+mod streamed;
 mod tables;
 
 use std::{num::NonZeroUsize, process, thread};

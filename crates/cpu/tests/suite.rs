@@ -28,6 +28,17 @@ mod portable {
     volano_suite::backend_tests! { device: super::cpu(super::Isa::Portable), tolerance: 2e-2 }
 }
 
+#[test]
+fn streamed_experts() {
+    volano_suite::streamed_experts(&Cpu::new(None));
+    volano_suite::streamed_experts(&cpu(Isa::Portable));
+}
+
+#[test]
+fn unreadable_experts() {
+    volano_suite::unreadable_experts(&Cpu::new(None));
+}
+
 /// The bits of the logits that follow a sequence which is fed `chunk` tokens at a time.
 fn last_logits(
     cpu: &dyn Device,

@@ -83,6 +83,16 @@ impl Metrics {
         ] {
             registry.register(named(name), help, ConstCounter::new(total));
         }
+        let experts = engine.experts;
+        for (name, help, total) in [
+            ("expert_uses", "Times that a step needed a streamed expert", experts.uses),
+            ("expert_hits", "Times that the device had kept it", experts.hits),
+            ("expert_prefetches", "Times that a guess had begun to read it", experts.prefetched),
+            ("expert_read_bytes", "Experts read from the model's files", experts.bytes_read),
+            ("expert_copied_bytes", "Experts copied from the host to a GPU", experts.bytes_copied),
+        ] {
+            registry.register(format!("volano:{name}"), help, ConstCounter::new(total));
+        }
         registry.register(named("request_success"), "Replies that ended", self.finished.clone());
         for (&(name, help, _), histogram) in MEASURES.iter().zip(&self.histograms) {
             registry.register(named(name), help, histogram.clone());

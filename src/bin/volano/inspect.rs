@@ -139,6 +139,20 @@ fn write_plan(out: &mut impl Write, plan: &Plan) -> io::Result<()> {
     let Capacity { slots, context, prompt_tokens, .. } = plan.capacity;
     let (total, budget) = (ByteSize(plan.total_bytes()), ByteSize(plan.budget));
     writeln!(out, "  weights     {}", ByteSize(plan.footprint.weights))?;
+    if plan.tower > 0 {
+        writeln!(out, "  tower       {}", ByteSize(plan.tower))?;
+    }
+    if let Some(slots) = plan.capacity.experts {
+        let ([device, host], count) =
+            (plan.expert_bytes().map(ByteSize), plan.footprint.experts.count);
+        writeln!(out, "  experts     {device}, for {} of {count} at a time", slots.device)?;
+        if slots.host > 0 {
+            writeln!(out, "              behind them {host} of host memory, for {}", slots.host)?;
+        }
+        if slots.device.max(slots.host) < count {
+            writeln!(out, "              the rest are read from the files as they are chosen")?;
+        }
+    }
     writeln!(out, "  scratch     {}", ByteSize(plan.footprint.scratch))?;
     let (cache, tokens) = (ByteSize(plan.cache_bytes()), plan.cache_tokens());
     writeln!(out, "  cache       {cache}, for {tokens} tokens")?;

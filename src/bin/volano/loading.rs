@@ -28,6 +28,9 @@ pub struct Loading {
     /// The most tokens that an image becomes. 0 leaves the vision tower unloaded [default: 4096]
     #[arg(long, value_name = "TOKENS", help_heading = HEADING)]
     image_tokens: Option<usize>,
+    /// The most host memory for experts that a GPU has no room for [default: most of what is free]
+    #[arg(long, value_name = "SIZE", help_heading = HEADING)]
+    host_memory: Option<ByteSize>,
     /// Where drafts come from: auto, off, ngram, mtp or draft. It never changes a reply
     #[arg(long, value_name = "SOURCE", default_value = "auto", help_heading = "Speculation")]
     speculate: Speculation,
@@ -48,6 +51,7 @@ impl Loading {
             .cache_tokens(self.cache_tokens)
             .memory(self.memory.map(|size| size.as_u64()))
             .image_tokens(self.image_tokens)
+            .host_memory(self.host_memory.map(|size| size.as_u64()))
             .speculate(self.speculate)
             .draft(self.draft.clone())
             .progress(move |progress| meter.lock().into_iter().for_each(|mut m| m.load(&progress)))

@@ -9,6 +9,7 @@ mod loading;
 mod reply;
 mod run;
 mod serve;
+mod streamed;
 
 use std::{
     fmt::Display,

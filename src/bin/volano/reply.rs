@@ -7,9 +7,9 @@ use std::{
     time::Duration,
 };
 
-use volano::{Drafts, Error, Event, Finish, FinishReason, Message, Model, Request};
+use volano::{Drafts, Error, Event, Finish, FinishReason, Message, Model, Request, Traffic};
 
-use crate::{Failure, loading::Meter, note};
+use crate::{Failure, loading::Meter, note, streamed::Streamed};
 
 /// How long an interruption may go unnoticed while the model is silent.
 const PATIENCE: Duration = Duration::from_millis(50);
@@ -21,6 +21,7 @@ pub fn print(
     request: &Request,
     interrupted: &AtomicBool,
 ) -> Result<Message, Failure> {
+    let before = model.statistics().experts;
     let mut reply = model.submit(request)?;
     let mut out = io::stdout().lock();
     let mut meter = Meter::default();
@@ -51,7 +52,7 @@ pub fn print(
                 out.write_all(text.as_bytes())?;
                 out.flush()?;
             }
-            Event::Finished(finish) => break Ok(statistics(&finish, model, request)),
+            Event::Finished(finish) => break Ok(statistics(&finish, model, request, before)),
             _ => {}
         }
     };
@@ -66,7 +67,8 @@ pub fn print(
     Ok(printed)
 }
 
-fn statistics(finish: &Finish, model: &Model, request: &Request) -> String {
+/// `before` is what the caches of experts had done before the request.
+fn statistics(finish: &Finish, model: &Model, request: &Request, before: Traffic) -> String {
     let Finish { prompt_tokens, generated_tokens, .. } = *finish;
     let waited = finish.first_token_time.as_secs_f64();
     let among = |count, kind| if count > 0 { format!(" ({count} {kind})") } else { String::new() };
@@ -83,6 +85,9 @@ fn statistics(finish: &Finish, model: &Model, request: &Request) -> String {
     if let Drafts { checked: checked @ 1.., accepted } = finish.drafts {
         line += &format!(", {accepted} of {checked} drafts accepted");
     }
+    let computed = prompt_tokens - finish.cached_tokens + generated_tokens;
+    let streamed = Streamed::new(model.statistics().experts - before, computed);
+    line.extend(streamed.map(|streamed| format!(", {streamed}")));
     let temperature = request.sampling.temperature.unwrap_or(model.codec().sampling().temperature);
     line += &format!(", temperature {temperature}");
     let seed = request.sampling.seed.filter(|_| temperature > 0.0);

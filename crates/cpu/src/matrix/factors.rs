@@ -83,18 +83,25 @@ impl Factors {
     }
 
     /// Writes the factor of each of the `count` of `rows`, if they have one.
-    pub fn pack_rows(self, rows: &EncodedRows, count: usize, header: &mut [u8]) {
-        let has_nan = |bytes: &[u8], row: usize| {
-            let bytes = &bytes[row * bytes.len() / count..][..bytes.len() / count];
-            bytes.iter().fold(false, |found, byte| found | (byte & 127 == 127))
+    pub fn pack_rows(
+        self,
+        rows: &EncodedRows,
+        some: Range<usize>,
+        columns: usize,
+        header: &mut [u8],
+    ) {
+        let has_nan = |bytes: &[u8], row: usize, width: usize| {
+            bytes[row * width..][..width]
+                .iter()
+                .fold(false, |found, byte| found | (byte & 127 == 127))
         };
-        for (row, stored) in header.as_chunks_mut().0.iter_mut().enumerate().take(count) {
+        for (row, stored) in some.zip(header.as_chunks_mut().0) {
             let mut factor = 1.0;
             if self.0.scale == Scale::Fp8 {
-                let nan = has_nan(&rows.scale_multiples, row);
+                let nan = has_nan(&rows.scale_multiples, row, columns / self.0.group);
                 factor = if nan { f32::NAN } else { rows.scales[row] * FP8_UNIT };
             }
-            if self.0.code == Code::Fp8 && has_nan(&rows.codes, row) {
+            if self.0.code == Code::Fp8 && has_nan(&rows.codes, row, columns) {
                 factor = f32::NAN;
             }
             *stored = factor.to_le_bytes();

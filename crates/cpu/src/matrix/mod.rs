@@ -49,7 +49,7 @@ use decoder::{AnyDecoder, Block};
 use factors::Factors;
 pub(crate) use factors::Widened;
 pub(crate) use input::{Inputs, Source, batches};
-pub(crate) use store::{Layout, Packed, Store};
+pub(crate) use store::{Layout, Packed, Store, Tiled};
 
 /// Tiles in a strip.
 pub(crate) const TILES: usize = 4;
@@ -111,12 +111,12 @@ impl<C: Core> Kernel<C> {
         self.blocks().last().map_or(0, |block| block.codes.end)
     }
 
-    /// Writes the `count` of `rows` to a zeroed strip.
-    fn pack(&self, rows: &EncodedRows, count: usize, strip: &mut [u8]) {
+    /// Writes `some` of the `rows` to a zeroed strip.
+    fn pack(&self, rows: &EncodedRows, some: Range<usize>, strip: &mut [u8]) {
         for Extent { chunks, factors, codes } in self.blocks() {
             let columns = chunks.start * CHUNK..self.columns.min(chunks.end * CHUNK);
-            for row in 0..count {
-                let weights = row * self.columns + columns.start..row * self.columns + columns.end;
+            for (row, start) in some.clone().map(|row| row * self.columns).enumerate() {
+                let weights = start + columns.start..start + columns.end;
                 self.decoder.pack(&rows.codes, weights.clone(), row, &mut strip[codes.clone()]);
                 if let Some(format) = self.factors {
                     format.pack::<C>(rows, weights, row, &mut strip[factors.clone()]);
@@ -124,7 +124,7 @@ impl<C: Core> Kernel<C> {
             }
         }
         if let Some(factors) = self.factors {
-            factors.pack_rows(rows, count, &mut strip[..self.header_bytes()]);
+            factors.pack_rows(rows, some, self.columns, &mut strip[..self.header_bytes()]);
         }
     }
 

@@ -11,7 +11,7 @@ mod layers;
 mod readers;
 mod slots;
 
-use std::ops::Sub;
+use std::ops::{Add, Sub};
 
 pub use device::{DeviceCache, Fetched};
 pub use host::HostCache;
@@ -59,6 +59,24 @@ impl Traffic {
     pub fn hit_rate(&self) -> Option<f64> {
         (self.uses > 0).then(|| self.hits as f64 / self.uses as f64)
     }
+
+    fn combine(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
+        Self {
+            uses: join(self.uses, other.uses),
+            hits: join(self.hits, other.hits),
+            prefetched: join(self.prefetched, other.prefetched),
+            bytes_read: join(self.bytes_read, other.bytes_read),
+            bytes_copied: join(self.bytes_copied, other.bytes_copied),
+        }
+    }
+}
+
+impl Add for Traffic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
 }
 
 /// What happened since an earlier reading.
@@ -66,12 +84,6 @@ impl Sub for Traffic {
     type Output = Self;
 
     fn sub(self, earlier: Self) -> Self {
-        Self {
-            uses: self.uses - earlier.uses,
-            hits: self.hits - earlier.hits,
-            prefetched: self.prefetched - earlier.prefetched,
-            bytes_read: self.bytes_read - earlier.bytes_read,
-            bytes_copied: self.bytes_copied - earlier.bytes_copied,
-        }
+        self.combine(earlier, u64::saturating_sub)
     }
 }

@@ -1,19 +1,20 @@
 //! `volano bench`: a sweep of workloads over one loaded model.
 
 mod profile;
+mod tower;
 
 use std::{
     io::{self, Write},
     num::NonZeroUsize,
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 use volano::{
-    CheckpointError, Error, RandomFormat,
-    bench::{self, Stage, Workload},
+    CheckpointError, Error, Opened, RandomFormat, Traffic,
+    bench::{self, ImageSize, Stage, Workload},
 };
 
-use crate::{Failure, loading::Loading, note};
+use crate::{Failure, loading::Loading, note, streamed::Streamed};
 use profile::Ceilings;
 
 #[derive(clap::Args)]
@@ -34,6 +35,10 @@ pub struct Bench {
     /// Sequences that run together
     #[arg(long, value_name = "B", value_delimiter = ',', default_value = "1")]
     batch: Vec<NonZeroUsize>,
+    /// Time the vision tower instead, on pictures of these sizes in pixels
+    #[arg(long, value_name = "WxH", value_delimiter = ',', value_parser = tower::image_size)]
+    #[arg(conflicts_with_all = ["prompt", "generate", "depth", "batch", "profile"])]
+    image: Vec<ImageSize>,
     /// Timed runs after the warm-up. Their median is reported
     #[arg(long, value_name = "R", default_value = "3")]
     repeats: NonZeroUsize,
@@ -65,6 +70,9 @@ impl Bench {
         for sentence in random.iter().flat_map(|random| random.substitutions()) {
             note(format_args!("{sentence}"));
         }
+        if !self.image.is_empty() {
+            return self.time_tower(&model);
+        }
         let largest =
             |workload: &Workload| if self.profile { workload.for_profile() } else { *workload };
         let mut bench = bench::Bench::load(&model, &Vec::from_iter(workloads.iter().map(largest)))?;
@@ -76,14 +84,20 @@ impl Bench {
             }
             bench.measure(&workload)?;
             let (mut prefills, mut decodes) = (Vec::new(), Vec::new());
+            let mut traffic = [Traffic::default(); 2];
             for _ in 0..self.repeats.get() {
                 let rates = bench.measure(&workload)?;
                 prefills.push(rates.prefill);
                 decodes.push(rates.decode);
+                traffic = [0, 1].map(|stage| traffic[stage] + rates.experts[stage]);
             }
             let (prefill, decode) = (median(&prefills), median(&decodes));
             let Workload { depth, prompt, generate, batch } = workload;
             let stages = [("prefill", Stage::Prefill, prompt), ("decode", Stage::Decode, generate)];
+            let streamed =
+                stages.into_iter().zip(traffic).filter_map(|((name, _, tokens), traffic)| {
+                    Some((name, Streamed::new(traffic, tokens * batch * self.repeats.get())?))
+                });
             let mut profiles = Vec::new();
             for (name, stage, _) in stages.into_iter().filter(|stage| self.profile && stage.2 > 0) {
                 profiles.push((name, bench.profile(&workload, stage)?));
@@ -93,10 +107,7 @@ impl Bench {
                 profiles.clear();
             }
             if self.json {
-                let mut result = json!({
-                    "model": self.loading.model,
-                    "device": model.device(),
-                    "random_weights": random.map(|random| random.format().to_string()),
+                let own = json!({
                     "batch": batch,
                     "depth": depth,
                     "prompt": prompt,
@@ -106,6 +117,8 @@ impl Bench {
                     "prefill_runs": prefills,
                     "decode_runs": decodes,
                 });
+                let mut result = self.described(&model, own);
+                streamed.for_each(|(stage, one)| result[format!("{stage}_experts")] = one.json());
                 for (stage, profile) in &profiles {
                     result[format!("{stage}_profile")] = self.ceilings.json(profile);
                 }
@@ -117,12 +130,27 @@ impl Bench {
                     out,
                     "{batch:6} {depth:8} {prompt:8} {generate:9} {prefill:>14} {decode:>14}"
                 )?;
+                for (stage, streamed) in streamed {
+                    writeln!(out, "        {stage}: {streamed}")?;
+                }
                 for (stage, profile) in &profiles {
                     self.ceilings.write_table(&mut out, stage, profile)?;
                 }
             }
         }
         Ok(())
+    }
+
+    /// A line of JSON: what ran where, and then its `own` fields.
+    fn described(&self, model: &Opened, own: Value) -> Value {
+        let format = model.checkpoint().random_weights().map(|random| random.format().to_string());
+        let mut line = json!({
+            "model": self.loading.model,
+            "device": model.device(),
+            "random_weights": format,
+        });
+        own.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
+        line
     }
 
     fn workloads(&self) -> Vec<Workload> {
