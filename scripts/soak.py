@@ -12,6 +12,7 @@ It prints each check, and fails if one does. It needs Linux, and only the standa
 import argparse
 import asyncio
 import json
+import math
 import random
 import re
 import shlex
@@ -156,7 +157,7 @@ class Soak:
 
     def length(self, most: float) -> int:
         """Short ones are the most common."""
-        return round(most ** self.random.random())
+        return round(math.pow(most, self.random.random()))
 
     def ordinary(self) -> bytes:
         route = self.random.choice([CHAT, CHAT, COMPLETIONS, RESPONSES, MESSAGES])
