@@ -77,14 +77,14 @@ fn q8_0(block: &[u8; 34], out: &mut EncodedRows) {
 /// A scale, then nibbles. IQ4_NL is laid out alike.
 fn q4_0(block: &[u8; 18], out: &mut EncodedRows) {
     out.scales.push(half_at(block, 0));
-    nibbles(&block[2..], out);
+    nibbles::<16>(tail(block), out);
 }
 
 /// A scale, an offset, then nibbles.
 fn q4_1(block: &[u8; 20], out: &mut EncodedRows) {
     out.scales.push(half_at(block, 0));
     out.offsets.push(half_at(block, 2));
-    nibbles(&block[4..], out);
+    nibbles::<16>(tail(block), out);
 }
 
 /// A scale, then five-bit codes.
@@ -103,9 +103,9 @@ fn q5_1(block: &[u8; 24], out: &mut EncodedRows) {
 /// An exponent, then nibbles.
 fn mxfp4(block: &[u8; 17], out: &mut EncodedRows) {
     out.scale_multiples.push(block[0]);
-    let start = out.codes.len();
-    nibbles(&block[1..], out);
-    merge_fp4_zeros(&mut out.codes[start..]);
+    let mut codes = split::<16>(tail(block));
+    merge_fp4_zeros(codes.as_flattened_mut());
+    out.codes.extend_from_slice(codes.as_flattened());
 }
 
 /// A scale, the top two and the low four bits of each group's multiple plus 32, then nibbles.
@@ -126,9 +126,11 @@ fn q2_k(block: &[u8; 84], out: &mut EncodedRows) {
     out.scale_multiples.extend(block[..16].iter().map(|pair| pair & 15));
     out.offset_multiples.extend(block[..16].iter().map(|pair| pair >> 4));
     for quads in block[16..80].as_chunks::<32>().0 {
-        for run in 0..4 {
-            out.codes.extend(quads.iter().map(|quad| quad >> (2 * run) & 3));
+        let mut runs = [[0; 32]; 4];
+        for (i, quad) in quads.iter().enumerate() {
+            runs.iter_mut().zip([0, 2, 4, 6]).for_each(|(run, shift)| run[i] = quad >> shift & 3);
         }
+        out.codes.extend_from_slice(runs.as_flattened());
     }
 }
 
@@ -151,9 +153,22 @@ fn q3_k(block: &[u8; 110], out: &mut EncodedRows) {
 
 /// All the low nibbles, then all the high ones.
 #[inline(always)]
-fn nibbles(pairs: &[u8], out: &mut EncodedRows) {
-    out.codes.extend(pairs.iter().map(|pair| pair & 15));
-    out.codes.extend(pairs.iter().map(|pair| pair >> 4));
+fn split<const PAIRS: usize>(pairs: &[u8; PAIRS]) -> [[u8; PAIRS]; 2] {
+    let mut halves = [[0; PAIRS]; 2];
+    for (i, pair) in pairs.iter().enumerate() {
+        (halves[0][i], halves[1][i]) = (pair & 15, pair >> 4);
+    }
+    halves
+}
+
+#[inline(always)]
+fn nibbles<const PAIRS: usize>(pairs: &[u8; PAIRS], out: &mut EncodedRows) {
+    out.codes.extend_from_slice(split(pairs).as_flattened());
+}
+
+#[inline(always)]
+fn tail<const BYTES: usize>(block: &[u8]) -> &[u8; BYTES] {
+    block.last_chunk().expect("the block is longer")
 }
 
 /// The fifth bit of each of 32 codes, then their nibbles.
@@ -201,14 +216,14 @@ fn q6_k(block: &[u8; 210], out: &mut EncodedRows) {
     out.scales.push(half_at(block, 208));
     out.scale_multiples.extend_from_slice(&block[192..208]);
     let (nibbles, highs) = block[..192].as_chunks::<32>().0.split_at(4);
-    for half in 0..2 {
-        for run in 0..4 {
-            let bytes = nibbles[2 * half + run % 2].iter().zip(&highs[half]);
-            let (low_shift, high_shift) = (run / 2 * 4, run * 2);
-            out.codes.extend(
-                bytes.map(|(low, high)| low >> low_shift & 15 | (high >> high_shift & 3) << 4),
-            );
+    for (nibbles, highs) in nibbles.chunks_exact(2).zip(highs) {
+        let mut runs = [[0; 32]; 4];
+        for (i, high) in highs.iter().enumerate() {
+            let (even, odd) = (nibbles[0][i], nibbles[1][i]);
+            (runs[0][i], runs[1][i]) = (even & 15 | high << 4 & 48, odd & 15 | high << 2 & 48);
+            (runs[2][i], runs[3][i]) = (even >> 4 | high & 48, odd >> 4 | high >> 2 & 48);
         }
+        out.codes.extend_from_slice(runs.as_flattened());
     }
 }
 
@@ -219,16 +234,17 @@ fn two_level_affine(block: &[u8], out: &mut EncodedRows) {
     out.scales.push(half_at(block, 0));
     // GGUF subtracts its minimum.
     out.offsets.push(-half_at(block, 2));
-    let multiples = |first: usize, shift: usize| -> [u8; 8] {
-        from_fn(|i| match block[first + i % 4] {
-            byte if i < 4 => byte & 63,
-            byte => block[8 + i] >> shift & 15 | byte >> 6 << 4,
-        })
+    let word = |index: usize| u32::from_le_bytes(block.as_chunks().0[index]);
+    let multiples = |first: u32, rest: u32| {
+        let last = rest & 0x0f0f_0f0f | first >> 2 & 0x3030_3030;
+        (u64::from(first & 0x3f3f_3f3f) | u64::from(last) << 32).to_le_bytes()
     };
-    out.scale_multiples.extend(multiples(4, 0));
-    out.offset_multiples.extend(multiples(8, 4));
+    out.scale_multiples.extend_from_slice(&multiples(word(1), word(3)));
+    out.offset_multiples.extend_from_slice(&multiples(word(2), word(3) >> 4));
 }
 
+/// The conversion by instruction would be a call, which takes longer.
+#[inline(always)]
 fn half_at(block: &[u8], at: usize) -> f32 {
-    f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
+    f16::from_le_bytes([block[at], block[at + 1]]).to_f32_const()
 }

@@ -5,11 +5,10 @@ use std::ops::Range;
 use volano_program::{Code, Encoding, FloatType};
 
 use super::{
-    CHUNK, Inputs, TILES, Wide, Widened,
+    Inputs, Patch, TILES, Wide, Widened,
     float::{self, Floats},
     input::{Input, panels},
     integer::Integers,
-    strip_rows,
 };
 use crate::{
     isa::Core,
@@ -56,13 +55,11 @@ impl<C: Core> Piece<'_, C> {
 pub(super) trait Decoder: Copy + Send + Sync + 'static {
     /// The form in which it takes a chunk of a token.
     type Input: Input;
-    /// Bytes that a weight takes in [`volano_program::EncodedRows::codes`].
-    const SOURCE_BYTES: usize;
     /// Bytes that a chunk takes for each row.
     const BYTES: usize;
 
-    /// Writes up to a chunk of `codes` to one row of a zeroed chunk.
-    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]);
+    /// Writes a `patch` of [`volano_program::EncodedRows::codes`] to a zeroed block.
+    fn pack<C: Core>(c: C, codes: &[u8], patch: &Patch, block: &mut [u8]);
 
     /// Adds a piece's products to `sums`.
     fn accumulate<C: Core, const TOKENS: usize>(
@@ -78,8 +75,7 @@ pub(super) trait Decoder: Copy + Send + Sync + 'static {
 pub(super) trait AnyDecoder<C: Core>: Send + Sync {
     fn chunk_bytes(&self) -> usize;
 
-    /// Writes the `weights` among `codes` to one row of a zeroed block.
-    fn pack(&self, codes: &[u8], weights: Range<usize>, row: usize, block: &mut [u8]);
+    fn pack(&self, c: C, codes: &[u8], patch: &Patch, block: &mut [u8]);
 
     fn request(&self, inputs: &mut Inputs);
 
@@ -120,12 +116,8 @@ impl<C: Core, D: Decoder> AnyDecoder<C> for D {
         D::BYTES
     }
 
-    fn pack(&self, codes: &[u8], weights: Range<usize>, row: usize, block: &mut [u8]) {
-        let codes = &codes[weights.start * D::SOURCE_BYTES..weights.end * D::SOURCE_BYTES];
-        let chunks = block.chunks_exact_mut(D::BYTES * strip_rows::<C>());
-        for (codes, chunk) in codes.chunks(CHUNK * D::SOURCE_BYTES).zip(chunks) {
-            D::pack::<C>(codes, row, chunk);
-        }
+    fn pack(&self, c: C, codes: &[u8], patch: &Patch, block: &mut [u8]) {
+        D::pack(c, codes, patch, block);
     }
 
     fn request(&self, inputs: &mut Inputs) {

@@ -6,16 +6,16 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use half::{bf16, f16};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 use volano_program::{BLOCK, Code, EncodedRows, FloatType, Grouped, Offset, Scale};
 
 use super::{
-    CHUNK, Inputs, TILES, Wide,
+    CHUNK, Inputs, Patch, TILES, Wide,
     input::{Quantized, panels},
     strip_rows,
 };
 use crate::{
-    isa::{Core, FP8_UNIT},
+    isa::{Core, FP8_UNIT, MAX_LANES},
     stream::{ReadAhead, Stream},
 };
 
@@ -23,6 +23,8 @@ use crate::{
 const HALF_CHUNK: usize = CHUNK / 2;
 /// Groups whose multiples of a two-level scale and offset fill whole words.
 const BUNDLE: usize = 8;
+/// The most rows in a strip.
+const MOST_ROWS: usize = TILES * MAX_LANES;
 
 /// The factors of each group of a block. Offsets apply to codes that are centred on zero.
 #[derive(Zeroable)]
@@ -108,47 +110,52 @@ impl Factors {
         }
     }
 
-    /// Writes the factors of the `weights` among `rows` to one row of a zeroed block.
-    pub fn pack<C: Core>(
-        self,
-        rows: &EncodedRows,
-        weights: Range<usize>,
-        row: usize,
-        block: &mut [u8],
-    ) {
-        let mut writer = Writer { rest: block, row, rows: strip_rows::<C>() };
-        let groups = weights.start / self.0.group..weights.end / self.0.group;
-        if let Scale::Float(float) = self.0.scale {
-            for group in groups {
-                writer.float(float, rows.scales[group]);
-                match self.0.offset {
-                    Offset::None => {}
-                    Offset::LikeScale => writer.float(float, rows.offsets[group]),
-                    Offset::ZeroPoint => {
-                        writer.put([rows.zero_points[group].wrapping_sub(self.middle())]);
+    /// Writes the factors of a `patch` of `rows` to a zeroed block.
+    pub fn pack<C: Core>(self, c: C, rows: &EncodedRows, patch: &Patch, block: &mut [u8]) {
+        let Grouped { group: size, scale, offset, .. } = self.0;
+        let groups = 0..patch.columns.len() / size;
+        let mut writer = Writer { rest: block, rows: strip_rows::<C>() };
+        let floats = |list, size, index: usize| patch.of(list, 1, size).map(move |row| row[index]);
+        let bytes = |list, index: usize| patch.of(list, 1, size).map(move |row: &[u8]| row[index]);
+        c.run(
+            #[inline(always)]
+            || {
+                if let Scale::Float(float) = scale {
+                    for group in groups {
+                        writer.floats(float, floats(&rows.scales, size, group));
+                        match offset {
+                            Offset::None => {}
+                            Offset::LikeScale => {
+                                writer.floats(float, floats(&rows.offsets, size, group))
+                            }
+                            Offset::ZeroPoint => {
+                                let zeros = bytes(&rows.zero_points, group);
+                                writer.put(zeros.map(|zero| [zero.wrapping_sub(self.middle())]));
+                            }
+                        }
                     }
+                    return;
                 }
-            }
-            return;
-        }
-        if self.0.scale == Scale::TwoLevel {
-            writer.float(FloatType::F16, rows.scales[weights.start / BLOCK]);
-        }
-        if self.0.offset == Offset::None {
-            return rows.scale_multiples[groups].iter().for_each(|&byte| writer.put([byte]));
-        }
-        writer.float(FloatType::F16, rows.offsets[weights.start / BLOCK]);
-        let (mut bits, mut count) = (0_u64, 0);
-        for group in groups {
-            for multiple in [rows.scale_multiples[group], rows.offset_multiples[group]] {
-                bits |= u64::from(multiple) << count;
-                count += self.multiple_bits();
-            }
-            if count >= 32 {
-                writer.put((bits as u32).to_le_bytes());
-                (bits, count) = (bits >> 32, count - 32);
-            }
-        }
+                if scale == Scale::TwoLevel {
+                    writer.floats(FloatType::F16, floats(&rows.scales, BLOCK, 0));
+                }
+                if offset == Offset::None {
+                    let multiples = |group| bytes(&rows.scale_multiples, group).map(|byte| [byte]);
+                    return groups.for_each(|group| writer.put(multiples(group)));
+                }
+                writer.floats(FloatType::F16, floats(&rows.offsets, BLOCK, 0));
+                for bundle in 0..groups.len() / BUNDLE {
+                    let multiples = [&rows.scale_multiples, &rows.offset_multiples].map(|list| {
+                        let mut own = [0; MOST_ROWS];
+                        for (own, row) in own.iter_mut().zip(patch.of(list, 1, size)) {
+                            *own = u64::from_le_bytes(row.as_chunks().0[bundle]);
+                        }
+                        own
+                    });
+                    writer.bundle(self.multiple_bits(), &multiples);
+                }
+            },
+        );
     }
 
     /// Widens the `stored` factors of a block of `chunks`.
@@ -293,25 +300,49 @@ fn add_offsets<C: Core, const TOKENS: usize>(
     }
 }
 
-/// Writes one row's share of field after field.
+/// Writes field after field.
 struct Writer<'a> {
     rest: &'a mut [u8],
-    row: usize,
     rows: usize,
 }
 
 impl Writer<'_> {
-    fn put<const BYTES: usize>(&mut self, bytes: [u8; BYTES]) {
+    #[inline(always)]
+    fn put<const BYTES: usize>(&mut self, values: impl Iterator<Item = [u8; BYTES]>) {
         let field;
         (field, self.rest) = std::mem::take(&mut self.rest).split_at_mut(BYTES * self.rows);
-        field.as_chunks_mut().0[self.row] = bytes;
+        field.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value);
     }
 
-    fn float(&mut self, float: FloatType, value: f32) {
+    #[inline(always)]
+    fn floats(&mut self, float: FloatType, values: impl Iterator<Item = f32>) {
         match float {
-            FloatType::F32 => self.put(value.to_le_bytes()),
-            FloatType::F16 => self.put(f16::from_f32(value).to_le_bytes()),
-            FloatType::Bf16 => self.put(bf16::from_f32(value).to_le_bytes()),
+            FloatType::F32 => self.put(values.map(f32::to_le_bytes)),
+            FloatType::Bf16 => self.put(values.map(|value| bf16::from_f32(value).to_le_bytes())),
+            FloatType::F16 => {
+                let (mut wide, mut narrow) = ([0.0; MOST_ROWS], [f16::ZERO; MOST_ROWS]);
+                wide.iter_mut().zip(values).for_each(|(wide, value)| *wide = value);
+                narrow[..self.rows].convert_from_f32_slice(&wide[..self.rows]);
+                self.put(narrow.iter().map(|half| half.to_le_bytes()));
+            }
+        }
+    }
+
+    /// Takes each row's multiples of a bundle's scales and offsets, a byte each, down to `bits`.
+    #[inline(always)]
+    fn bundle(&mut self, bits: usize, [scales, offsets]: &[[u64; MOST_ROWS]; 2]) {
+        let mut words = [[0; MOST_ROWS]; 3];
+        for row in 0..MOST_ROWS {
+            let pair = |group: usize| {
+                scales[row] >> (8 * group) & 255 | (offsets[row] >> (8 * group) & 255) << bits
+            };
+            let four = |first| (0..4).fold(0, |all, i| all | pair(first + i) << (2 * bits * i));
+            let (low, high) = (four(0) | four(4) << (8 * bits), four(4) >> (64 - 8 * bits));
+            (words[0][row], words[1][row], words[2][row]) =
+                (low as u32, (low >> 32) as u32, high as u32);
+        }
+        for field in &words[..bits / 2] {
+            self.put(field.iter().map(|word| word.to_le_bytes()));
         }
     }
 }

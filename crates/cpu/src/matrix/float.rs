@@ -1,7 +1,7 @@
 //! Float weights. They are widened and multiplied in f32, unless the core multiplies bf16 itself.
 
 use super::{
-    CHUNK, TILES, Wide,
+    CHUNK, Patch, TILES, Wide,
     decoder::{Decoder, Piece, tiles_at_once},
     input::{Exact, Rounded},
     strip_rows,
@@ -81,18 +81,19 @@ pub(super) struct Floats<F>(pub F);
 
 impl<F: Float> Decoder for Floats<F> {
     type Input = Exact;
-    const SOURCE_BYTES: usize = F::BYTES;
     const BYTES: usize = CHUNK * F::BYTES;
 
-    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]) {
-        let runs = codes.chunks_exact(F::FIELD);
-        let (whole, rest) = (runs.len(), runs.remainder());
-        for (run, field) in runs.zip(chunk.chunks_exact_mut(F::FIELD * strip_rows::<C>())) {
-            field[row * F::FIELD..][..F::FIELD].copy_from_slice(run);
-        }
-        if !rest.is_empty() {
-            chunk[(whole * strip_rows::<C>() + row) * F::FIELD..][..rest.len()]
-                .copy_from_slice(rest);
+    fn pack<C: Core>(_: C, codes: &[u8], patch: &Patch, block: &mut [u8]) {
+        for (row, codes) in patch.of(codes, F::BYTES, 1).enumerate() {
+            let runs = codes.chunks_exact(F::FIELD);
+            let (whole, rest) = (runs.len(), runs.remainder());
+            for (run, field) in runs.zip(block.chunks_exact_mut(F::FIELD * strip_rows::<C>())) {
+                field[row * F::FIELD..][..F::FIELD].copy_from_slice(run);
+            }
+            if !rest.is_empty() {
+                block[(whole * strip_rows::<C>() + row) * F::FIELD..][..rest.len()]
+                    .copy_from_slice(rest);
+            }
         }
     }
 
@@ -145,11 +146,10 @@ impl<F: Float> Floats<F> {
 /// The fields of [`Bf16`], multiplied a pair at a time by inputs rounded to bf16.
 impl Decoder for Bf16Dot {
     type Input = Rounded;
-    const SOURCE_BYTES: usize = Bf16::BYTES;
     const BYTES: usize = Floats::<Bf16>::BYTES;
 
-    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]) {
-        <Floats<Bf16> as Decoder>::pack::<C>(codes, row, chunk);
+    fn pack<C: Core>(c: C, codes: &[u8], patch: &Patch, block: &mut [u8]) {
+        <Floats<Bf16> as Decoder>::pack(c, codes, patch, block);
     }
 
     #[inline(always)]

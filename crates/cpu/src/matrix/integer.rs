@@ -9,16 +9,16 @@ use std::{
     sync::atomic::{Ordering, compiler_fence},
 };
 
-use volano_program::Code;
+use volano_program::{BLOCK, Code};
 
 use super::{
-    CHUNK, TILES, Wide,
+    CHUNK, Patch, TILES, Wide,
     decoder::{Decoder, Piece, tiles_at_once},
     factors::unit,
     input::Quantized,
     strip_rows,
 };
-use crate::isa::Core;
+use crate::isa::{Core, MAX_LANES};
 
 const STEPS: usize = CHUNK / 4;
 
@@ -76,6 +76,26 @@ impl<const BITS: usize, const VALUE_BITS: usize> Integers<BITS, VALUE_BITS> {
         let middle = (1 << (VALUE_BITS - 1)) as f32;
         Self {
             table: array::from_fn(|index| (code.value(index as u8) / unit(code) + middle) as u8),
+        }
+    }
+
+    /// Writes one chunk of a tile's rows, from its first word on.
+    #[inline(always)]
+    fn pack_tile<C: Core>(codes: &[[u8; CHUNK]; MAX_LANES], words: &mut [[u8; 4]]) {
+        let mut fields = [[0_u32; MAX_LANES]; BITS];
+        for (lane, codes) in codes[..C::LANES].iter().enumerate() {
+            let mut own = [0; BITS];
+            for (codes, slices) in codes.as_chunks().0.iter().zip(Self::SLICES) {
+                for slice in slices {
+                    let bits = (u32::from_le_bytes(*codes) & slice.mask) >> slice.code_at;
+                    own[slice.field] |= bits << slice.stored_at;
+                }
+            }
+            fields.iter_mut().zip(own).for_each(|(field, word)| field[lane] = word);
+        }
+        for (index, field) in fields.iter().enumerate() {
+            let words = words[index * strip_rows::<C>()..][..C::LANES].iter_mut();
+            words.zip(field).for_each(|(bytes, word)| *bytes = word.to_le_bytes());
         }
     }
 
@@ -158,23 +178,36 @@ impl<const BITS: usize, const VALUE_BITS: usize> Integers<BITS, VALUE_BITS> {
 
 impl<const BITS: usize, const VALUE_BITS: usize> Decoder for Integers<BITS, VALUE_BITS> {
     type Input = Quantized;
-    const SOURCE_BYTES: usize = 1;
     const BYTES: usize = CHUNK * BITS / 8;
 
-    fn pack<C: Core>(codes: &[u8], row: usize, chunk: &mut [u8]) {
-        let whole = codes.first_chunk().copied().unwrap_or_else(|| {
-            array::from_fn::<_, CHUNK, _>(|column| codes.get(column).copied().unwrap_or(0))
-        });
-        let mut words = [0_u32; BITS];
-        for (codes, slices) in whole.as_chunks().0.iter().zip(Self::SLICES) {
-            for slice in slices {
-                let bits = (u32::from_le_bytes(*codes) & slice.mask) >> slice.code_at;
-                words[slice.field] |= bits << slice.stored_at;
-            }
-        }
-        for (field, word) in words.into_iter().enumerate() {
-            chunk.as_chunks_mut().0[field * strip_rows::<C>() + row] = word.to_le_bytes();
-        }
+    /// It sets the speed of streamed experts, so the compiler is led to take a tile at a time.
+    fn pack<C: Core>(c: C, codes: &[u8], patch: &Patch, block: &mut [u8]) {
+        c.run(
+            #[inline(always)]
+            || {
+                let mut rows = patch.of(codes, 1, 1);
+                for tile in 0..patch.rows.len().div_ceil(C::LANES) {
+                    let mut staged = [[[0; CHUNK]; MAX_LANES]; BLOCK / CHUNK];
+                    for (lane, row) in rows.by_ref().take(C::LANES).enumerate() {
+                        if let Some(row) = row.first_chunk::<BLOCK>() {
+                            let pairs = staged.iter_mut().zip(row.as_chunks().0);
+                            pairs.for_each(|(staged, codes)| staged[lane] = *codes);
+                        } else {
+                            for (staged, codes) in staged.iter_mut().zip(row.chunks(CHUNK)) {
+                                staged[lane][..codes.len()].copy_from_slice(codes);
+                            }
+                        }
+                    }
+                    let chunks = block.chunks_exact_mut(Self::BYTES * strip_rows::<C>());
+                    for (codes, chunk) in staged.iter().zip(chunks) {
+                        Self::pack_tile::<C>(
+                            codes,
+                            &mut chunk.as_chunks_mut().0[tile * C::LANES..],
+                        );
+                    }
+                }
+            },
+        );
     }
 
     #[inline(always)]

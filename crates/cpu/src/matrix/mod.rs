@@ -67,6 +67,7 @@ pub(crate) const fn strip_rows<C: Core>() -> usize {
 
 /// Packs and multiplies the strips of one matrix.
 pub(crate) struct Kernel<C: Core> {
+    c: C,
     decoder: Box<dyn AnyDecoder<C>>,
     factors: Option<Factors>,
     columns: usize,
@@ -79,13 +80,36 @@ struct Extent {
     codes: Range<usize>,
 }
 
+/// The weights of one block of a strip, among [`EncodedRows`] that are `width` weights wide.
+struct Patch {
+    rows: Range<usize>,
+    columns: Range<usize>,
+    width: usize,
+}
+
+impl Patch {
+    /// Each row's part of a `list` that has `entries` for so many `weights`.
+    #[inline(always)]
+    fn of<'a, T>(
+        &self,
+        list: &'a [T],
+        entries: usize,
+        weights: usize,
+    ) -> impl Iterator<Item = &'a [T]> + Clone + use<'a, T> {
+        let [start, end, width] =
+            [self.columns.start, self.columns.end, self.width].map(|at| at / weights * entries);
+        let rows = list[self.rows.start * width..self.rows.end * width].chunks_exact(width);
+        rows.map(move |row| &row[start..end])
+    }
+}
+
 impl<C: Core> Kernel<C> {
     fn new(c: C, encoding: Encoding, columns: usize) -> Self {
         let factors = match encoding {
             Encoding::Float(_) => None,
             Encoding::Grouped(grouped) => Some(Factors(grouped)),
         };
-        Self { decoder: decoder::of(c, encoding), factors, columns }
+        Self { c, decoder: decoder::of(c, encoding), factors, columns }
     }
 
     /// The factors of whole rows come before the first block.
@@ -115,12 +139,10 @@ impl<C: Core> Kernel<C> {
     fn pack(&self, rows: &EncodedRows, some: Range<usize>, strip: &mut [u8]) {
         for Extent { chunks, factors, codes } in self.blocks() {
             let columns = chunks.start * CHUNK..self.columns.min(chunks.end * CHUNK);
-            for (row, start) in some.clone().map(|row| row * self.columns).enumerate() {
-                let weights = start + columns.start..start + columns.end;
-                self.decoder.pack(&rows.codes, weights.clone(), row, &mut strip[codes.clone()]);
-                if let Some(format) = self.factors {
-                    format.pack::<C>(rows, weights, row, &mut strip[factors.clone()]);
-                }
+            let patch = Patch { rows: some.clone(), columns, width: self.columns };
+            self.decoder.pack(self.c, &rows.codes, &patch, &mut strip[codes]);
+            if let Some(format) = self.factors {
+                format.pack(self.c, rows, &patch, &mut strip[factors]);
             }
         }
         if let Some(factors) = self.factors {
