@@ -14,6 +14,9 @@ constexpr u32 VALUES_OFFSET = PANELS * PANEL_GROUP_BYTES, KEY_GROUP_BYTES = 2 * 
 
 enum HeadKind : u32 { QUERY, KEY, VALUE };
 
+// The column of the input at which a head starts.
+INLINE u32 head_column(HeadKind kind, u32 head) { return (head + (kind == QUERY ? 0 : kind == KEY ? KEYS_AT : VALUES_AT)) * HEAD_WIDTH; }
+
 struct Layer {
   const float* input;
   u8* cache;
@@ -29,9 +32,7 @@ struct Layer {
 
   INLINE u32 first_visible(u32 position) const { return position - min(position, window - 1); }
 
-  INLINE const float* head(HeadKind kind, u32 token, u32 head) const {
-    return input + u64(token) * input_stride + (head + (kind == QUERY ? 0 : kind == KEY ? KEYS_AT : VALUES_AT)) * HEAD_WIDTH;
-  }
+  INLINE const float* head(HeadKind kind, u32 token, u32 head) const { return input + u64(token) * input_stride + head_column(kind, head); }
 
   INLINE u64 page(const Place& place, u32 position) const { return page_lists[place.pages[WINDOWED] + position / PAGE_TOKENS]; }
 

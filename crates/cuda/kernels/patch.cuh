@@ -1,4 +1,4 @@
-// What a tower knows of a patch, apart from its pixels. `encoder.rs` has the same struct.
+// What a tower knows of a patch. `encoder.rs` has the same struct.
 #pragma once
 #include "common.cuh"
 
@@ -6,5 +6,5 @@ struct alignas(16) Patch {
   u32 rows[4];
   float weights[4];
   uint3 coordinates;
-  u32 unused;
+  u32 picture_width;
 };

@@ -2,11 +2,12 @@
 // eight patches, by kinds of head. A warp takes a patch. Shape: BATCH.
 #include "patch.cuh"
 #include "patch_heads.cuh"
+#include "source.cuh"
 
 constexpr u32 MOST_CORES = KEY_CORES > VALUE_CORES ? KEY_CORES : VALUE_CORES;
 
 extern "C" __global__ void __launch_bounds__(256)
-patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, const Patch* patches, u32 count) {
+patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, const Source input, const Patch* patches, u32 count) {
   let_next_kernel_start();
   // Heads go through shared memory both ways, so that global memory is read and written in runs.
   __shared__ __align__(16) float rows[8][BATCH * HEAD_WIDTH];
@@ -19,10 +20,9 @@ patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, con
   const auto transform = HeadTransform::at(layer, kind, patches[min(patch, count - 1)].coordinates);
   await_input();
 
-  const float2* input = reinterpret_cast<const float2*>(layer.head(kind, patch, first));
   float2 pairs[divide_up(BATCH * HEAD_WIDTH, 64)];
   UNROLL for (u32 turn = 0, i = lane_index(); turn < divide_up(BATCH * HEAD_WIDTH, 64); turn++, i += 32)
-    pairs[turn] = patch < count && 2 * i < batch * HEAD_WIDTH ? __ldcg(input + i) : float2{};
+    pairs[turn] = patch < count && 2 * i < batch * HEAD_WIDTH ? input.get_pair(patch, head_column(kind, first) + 2 * i) : float2{};
   UNROLL for (u32 turn = 0, i = lane_index(); turn < divide_up(BATCH * HEAD_WIDTH, 64); turn++, i += 32)
     if (2 * i < BATCH * HEAD_WIDTH) reinterpret_cast<float2*>(rows[warp])[i] = pairs[turn];
   __syncwarp();

@@ -1,10 +1,16 @@
-// Turns the bytes of a patch into levels, one block a patch. A block has three threads for each pixel
-// that it takes at once, so each thread keeps to one colour.
+// Turns the bytes of a patch into levels, one block a patch. A block has a multiple of three
+// threads, so each keeps to one colour. Shape: SIDE.
+#include "patch.cuh"
 #include "sink.cuh"
 
-extern "C" __global__ void pixels(const Sink sink, const u8* bytes, const float2* scales_and_shifts, u32 width) {
+constexpr u32 LINE_BYTES = 3 * SIDE;
+
+extern "C" __global__ void pixels(const Sink sink, const Patch* patches, const u8* picture, const float2* scales_and_shifts) {
   let_next_kernel_start();
   const auto [scale, shift] = scales_and_shifts[threadIdx.x % 3];
-  for (u32 column = threadIdx.x; column < width; column += blockDim.x)
-    sink.put(blockIdx.x, column, fmaf(bytes[u64(blockIdx.x) * width + column], scale, shift));
+  const Patch& patch = patches[blockIdx.x];
+  const u64 stride = 3ull * patch.picture_width;
+  const u8* corner = picture + patch.coordinates.y * SIDE * stride + patch.coordinates.z * LINE_BYTES;
+  for (u32 column = threadIdx.x; column < SIDE * LINE_BYTES; column += blockDim.x)
+    sink.put(blockIdx.x, column, fmaf(corner[column / LINE_BYTES * stride + column % LINE_BYTES], scale, shift));
 }

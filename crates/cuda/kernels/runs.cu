@@ -32,7 +32,6 @@ constexpr u32 padded(u32 width) { return divide_up(width, PANEL_COLUMNS) * PANEL
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
 runs(const Sink sink, float* rows, const Spreading spreading, const Weighing weighing, const Normalizing normalizing) {
-  let_next_kernel_start();
   constexpr u32 LOGITS = WEIGHS ? RUNS : 0;
   const u32 first = blockIdx.y * RUN;
   const Run weight = NORMALIZES ? Run::load(normalizing.weight + first) : Run{};
@@ -40,6 +39,8 @@ runs(const Sink sink, float* rows, const Spreading spreading, const Weighing wei
   Run logit_weights[LOGITS + !LOGITS];
   UNROLL for (u32 to = 0; to < LOGITS; to++) logit_weights[to] = Run::load(weighing.weights + to * RUNS * RUN + first);
   await_input();
+  // Any sooner, these blocks would crowd some of the next kernel's onto one processor.
+  let_next_kernel_start();
 
   NO_UNROLL for (u32 token = blockIdx.x; token < sink.tokens; token += gridDim.x) {
     float* own = rows + u64(token) * padded(RUNS * RUN) + first;

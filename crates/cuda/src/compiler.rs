@@ -80,6 +80,7 @@ const SOURCES: &[(&str, &str)] = embed! {
     "select.cu"
     "sink.cuh"
     "sorting.cuh"
+    "source.cuh"
     "splits.cuh"
     "stand_in.cu"
     "step.cuh"

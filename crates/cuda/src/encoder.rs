@@ -13,14 +13,14 @@ use crate::{Chip, Cuda, CudaError, pass::Pass, plan::Chain};
 /// Transfers go through this much pinned memory, in as many turns as they need.
 const TRANSFER_BYTES: usize = 16 << 20;
 
-/// What the kernels know of a patch. The pixels of all patches follow the last of these.
+/// What the kernels know of a patch. The picture follows the last of these.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Patch {
     rows: [u32; 4],
     weights: [f32; 4],
     coordinates: [u32; 3],
-    unused: u32,
+    picture_width: u32,
 }
 
 /// Lowers a tower. Its patches take the place of a step, and it has no slots.
@@ -53,16 +53,16 @@ impl CudaEncoder {
         Ok(Self { tower: tower.clone(), chain, transfer, loaded, stream })
     }
 
-    fn send(&mut self, patches: &Patches) -> Result<(), CudaError> {
+    fn send(&mut self, patches: &Patches, picture: &Picture) -> Result<(), CudaError> {
         let record = |(&coordinates, places): (_, &[(u32, f32); 4])| Patch {
             rows: places.map(|(row, _)| row),
             weights: places.map(|(_, weight)| weight),
             coordinates,
-            unused: 0,
+            picture_width: picture.width as u32,
         };
         let records: Vec<_> = patches.coordinates.iter().zip(&patches.places).map(record).collect();
         let mut address = self.loaded.resolve(self.chain.tables.step);
-        let parts = [bytemuck::cast_slice(&records), &patches.pixels[..]];
+        let parts = [bytemuck::cast_slice(&records), &picture.rgb[..]];
         for bytes in parts.into_iter().flat_map(|bytes| bytes.chunks(TRANSFER_BYTES)) {
             let pinned = &mut self.transfer.contents()[..bytes.len()];
             pinned.copy_from_slice(bytes);
@@ -105,9 +105,9 @@ impl CudaEncoder {
 
 impl Encoder for CudaEncoder {
     fn encode(&mut self, picture: &Picture) -> Result<Vec<f32>, BackendError> {
-        let patches = self.tower.cut(picture)?;
+        let patches = self.tower.survey(picture)?;
         let count = patches.coordinates.len();
-        self.send(&patches)?;
+        self.send(&patches, picture)?;
         self.run(count)?;
         Ok(self.receive(count / self.tower.tiling().merge.pow(2))?)
     }

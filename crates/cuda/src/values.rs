@@ -1,6 +1,6 @@
 //! Where a program's values live: as rows of floats, or as operands for the tensor cores.
 
-use volano_program::{Op, Program, Value, Weights};
+use volano_program::{Op, Program, Value};
 
 use crate::compiler::Kernel;
 use crate::launch::{Argument, arguments};
@@ -62,6 +62,16 @@ impl Stored {
         self.width.next_multiple_of(SPAN_COLUMNS)
     }
 
+    /// `kernel`, made to read this as its `Source`.
+    pub fn read_by(self, kernel: Kernel) -> Kernel {
+        kernel.with("FROM_OPERAND", (self.form == Form::Operand).into())
+    }
+
+    /// The kernels' `Source`, for the pass that wrote it.
+    pub fn source(self, pass: &Pass) -> [Argument; 3] {
+        arguments![self.address, self.stride(), pass.block]
+    }
+
     pub fn sink(self) -> Sink {
         Sink { value: self, accumulates: false }
     }
@@ -96,8 +106,7 @@ pub(crate) fn store(
         let writers =
             program.ops().iter().enumerate().filter(|(_, op)| op.output() == Value(index));
         let tokens = writers.map(|(op, _)| tokens(op)).max().unwrap_or(0);
-        let is_operand =
-            !results.contains(&Value(index)) && only_feeds_products(program, Value(index));
+        let is_operand = !results.contains(&Value(index)) && suits_operands(program, Value(index));
         let form = if is_operand { Form::Operand } else { Form::Floats };
         Stored {
             address: resources.region(Region::Scratch(form.bytes(width, tokens))),
@@ -108,8 +117,9 @@ pub(crate) fn store(
     values.collect()
 }
 
-/// Such a value is written as an operand straight away, which saves a kernel.
-fn only_feeds_products(program: &Program, value: Value) -> bool {
+/// Such a value is written as an operand straight away, which saves a kernel or half of the traffic.
+fn suits_operands(program: &Program, value: Value) -> bool {
+    let is_unpadded = program.widths()[value.0].is_multiple_of(SPAN_COLUMNS);
     let writes_operands = |op: &Op| match op {
         // These write no padding.
         Op::Attention(_)
@@ -119,15 +129,18 @@ fn only_feeds_products(program: &Program, value: Value) -> bool {
         | Op::Blend(_)
         | Op::Ngrams(_)
         | Op::Pixels(_)
-        | Op::Pool(_) => program.widths()[value.0].is_multiple_of(SPAN_COLUMNS),
+        | Op::Pool(_) => is_unpadded,
         Op::Gate(_) => true,
-        Op::Project(op) => {
-            (op.curve.is_some() || matches!(op.weights, Weights::Gated { .. })) && !op.accumulate
-        }
+        Op::Project(op) => !op.accumulate,
         _ => false,
     };
-    let reads_operands =
-        |op: &Op| matches!(op, Op::Project(op) if op.norm.is_none() && op.input == value);
+    let reads_operands = |op: &Op| match op {
+        Op::Project(op) => op.norm.is_none() && op.input == value,
+        Op::Attention(op) => program.is_tower() && !op.gated,
+        Op::Blend(op) => op.gates != value,
+        Op::Pool(_) => true,
+        _ => false,
+    };
     program.ops().iter().all(|op| {
         (op.output() != value || writes_operands(op))
             && (!op.reads().contains(&value) || reads_operands(op))

@@ -144,6 +144,19 @@ impl Tower {
 
     /// Cuts up a picture whose sides are whole tokens.
     pub fn cut(&self, picture: &Picture) -> Result<Patches, StepError> {
+        let (mut patches, patch) = (self.survey(picture)?, self.tiling.patch);
+        let stride = 3 * picture.width;
+        patches.pixels.reserve(picture.rgb.len());
+        for &[_, row, column] in &patches.coordinates {
+            for line in picture.rgb[row as usize * patch * stride..].chunks(stride).take(patch) {
+                patches.pixels.extend(&line[3 * column as usize * patch..][..3 * patch]);
+            }
+        }
+        Ok(patches)
+    }
+
+    /// Like [`Self::cut`] but without the pixels, for a device that finds them itself.
+    pub fn survey(&self, picture: &Picture) -> Result<Patches, StepError> {
         let Tiling { patch, merge, most_tokens, places } = self.tiling;
         let stride = picture.width.saturating_mul(3);
         let height = picture.rgb.len().checked_div(stride).unwrap_or(0);
@@ -156,14 +169,10 @@ impl Tower {
             return Err(StepError("a picture does not fit its tower"));
         }
         let mut patches = Patches::default();
-        patches.pixels.reserve(picture.rgb.len());
         for index in 0..grid[0] * grid[1] {
             let (token, within) = (index / (merge * merge), index % (merge * merge));
             let row = token / across * merge + within / merge;
             let column = token % across * merge + within % merge;
-            for line in picture.rgb[row * patch * stride..].chunks(stride).take(patch) {
-                patches.pixels.extend(&line[3 * column * patch..][..3 * patch]);
-            }
             patches.coordinates.push([0, row as u32, column as u32]);
             patches.places.push(places.of([row, column], grid));
         }

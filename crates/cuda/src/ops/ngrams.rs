@@ -17,6 +17,8 @@ use crate::{compiler::Kernel, pass::Pass, plan::Tables, values::Sink};
 
 /// A token's rows take less than this from memory, and waking other threads would take more.
 const TIME_ALONE: Duration = Duration::from_micros(50);
+/// Enough to keep the bus busy.
+const TAKING_BLOCKS: usize = 16;
 
 pub(super) struct Lookup {
     tables: Tables,
@@ -73,11 +75,12 @@ impl Lowered for Lookup {
 
     fn launch(&self, pass: &Pass, launches: &mut Vec<Launch>) {
         let (tables, width) = (self.tables, self.sink.value.width);
+        let quads = reply_words(width) / 4;
         launches.push(
-            Launch::new(self.take, [pass.tokens, 1, 1], warps(reply_words(width), 4))
+            Launch::new(self.take, [pass.tokens.min(TAKING_BLOCKS), 1, 1], warps(quads, 1))
                 .with(self.sink.arguments(pass))
                 .with(self.desk.arguments())
-                .with(arguments![tables.places(pass), tables.slots, width, reply_words(width)]),
+                .with(arguments![tables.places(pass), tables.slots, width, quads]),
         );
     }
 }

@@ -19,11 +19,12 @@ fn by_column(pass: &Pass, width: usize) -> [usize; 3] {
 pub(super) fn blend(op: &Blend, lowering: &mut Lowering<'_>) -> impl Lowered + use<> {
     let [streams, gates, output] = [op.streams, op.gates, op.output].map(|it| lowering.value(it));
     let kernel = output.sink().kernel("blend").with("STREAMS", streams.width / output.width);
-    let kernel = lowering.resources.kernel(kernel);
+    let kernel = lowering.resources.kernel(streams.read_by(kernel));
     move |pass: &Pass| {
         Launch::new(kernel, by_column(pass, output.width), WARPS)
             .with(output.sink().arguments(pass))
-            .with(arguments![streams.address, gates.address, streams.stride(), output.width])
+            .with(streams.source(pass))
+            .with(arguments![gates.address, output.width])
     }
 }
 

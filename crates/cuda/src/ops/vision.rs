@@ -1,6 +1,6 @@
 //! Lowers the ops of a tower, whose tokens are patches.
 
-use volano_program::{Attention, Locate, Pixels, Pool};
+use volano_program::{Attention, Kind, Locate, Pixels, Pool};
 
 use super::elementwise::{Table, warps};
 use super::heads::{Heads, WARP_QUERIES, shaped};
@@ -10,7 +10,7 @@ use crate::encoder::Patch;
 use crate::launch::{Launch, arguments};
 use crate::pass::Pass;
 use crate::resources::{Address, KernelId, Workspace};
-use crate::values::Sink;
+use crate::values::{Sink, Stored};
 
 /// The widths to which values are padded, as `kernels/cores.cuh` has them.
 const VALUE_WIDTHS: [usize; 4] = [64, 72, 96, 128];
@@ -19,13 +19,15 @@ const PATCH_GRAIN: usize = 256;
 
 pub(super) fn pixels(op: &Pixels, lowering: &mut Lowering<'_>) -> impl Lowered + use<> {
     let (sink, patches) = (lowering.value(op.output).sink(), lowering.tables.step);
-    let kernel = lowering.resources.kernel(sink.kernel("pixels"));
+    let kernel = lowering
+        .resources
+        .kernel(sink.kernel("pixels").with("SIDE", (sink.value.width / 3).isqrt()));
     let settings = [0, 1, 2].map(|colour| [op.scale[colour], op.shift[colour]]);
     let settings = lowering.resources.floats(settings.as_flattened());
     move |pass: &Pass| {
-        let bytes = patches.plus(pass.tokens * size_of::<Patch>());
+        let picture = patches.plus(pass.tokens * size_of::<Patch>());
         let launch = Launch::new(kernel, [pass.tokens, 1, 1], 6).after_everything();
-        launch.with(sink.arguments(pass)).with(arguments![bytes, settings, sink.value.width])
+        launch.with(sink.arguments(pass)).with(arguments![patches, picture, settings])
     }
 }
 
@@ -41,12 +43,14 @@ pub(super) fn locate(op: &Locate, lowering: &mut Lowering<'_>) -> impl Lowered +
 
 pub(super) fn pool(op: &Pool, lowering: &mut Lowering<'_>) -> impl Lowered + use<> {
     let (input, sink) = (lowering.value(op.input), lowering.value(op.output).sink());
-    let kernel = sink.kernel("pool").with("PATCHES", op.patches);
+    let patches = op.patches;
+    let kernel = input.read_by(sink.kernel("pool")).with("PATCHES", patches);
     let kernel = lowering.resources.kernel(kernel.with("AVERAGES", op.averages.into()));
     move |pass: &Pass| {
         Launch::new(kernel, [pass.tokens, 1, 1], warps(input.width, 4))
             .with(sink.arguments(pass))
-            .with(arguments![input.address, input.stride(), input.width])
+            .with(input.source(&Pass::new(Kind::Prompt, pass.tokens * patches)))
+            .with(arguments![input.width])
     }
 }
 
@@ -54,6 +58,7 @@ pub(super) fn pool(op: &Pool, lowering: &mut Lowering<'_>) -> impl Lowered + use
 /// share their memory.
 pub(super) struct PatchAttention {
     heads: Heads,
+    input: Stored,
     sink: Sink,
     query_heads: usize,
     queries: Address,
@@ -87,17 +92,18 @@ impl PatchAttention {
         let (tile_bytes, staged_bytes) = (keys * pair_bytes, warps * WARP_QUERIES * key_bytes);
         let stages = ((chip.whole_budget() - staged_bytes) / tile_bytes).min(6);
         let patches = lowering.tokens.next_multiple_of(PATCH_GRAIN);
-        let heads = Heads::new(op, None, lowering);
+        let (heads, input) = (Heads::new(op, None, lowering), lowering.value(op.input));
         let resources = &mut *lowering.resources;
         let mut kernel =
             |kernel| resources.kernel(shaped(kernel, op).with("VALUE_WIDTH", value_width));
         Ok(Self {
-            prepare: kernel(Kernel::new("patches_prepare").with("BATCH", batch)),
+            prepare: kernel(input.read_by(Kernel::new("patches_prepare")).with("BATCH", batch)),
             attend: kernel(sink.kernel("patches_attend").with("WARPS", warps).with("KEYS", keys)),
             queries: resources.workspace(Workspace::Intermediate, patches * op.heads * key_bytes),
             keys_and_values: resources
                 .workspace(Workspace::Chunks, patches * op.kv_heads * pair_bytes),
             heads,
+            input,
             sink,
             query_heads: op.heads,
             batches: op.heads.div_ceil(batch),
@@ -113,7 +119,8 @@ impl Lowered for PatchAttention {
         let groups = pass.tokens.next_multiple_of(PATCH_GRAIN) / 8;
         let prepared = arguments![self.queries, self.keys_and_values, groups, 0];
         let prepare = Launch::new(self.prepare, [self.batches, groups, 3], 8);
-        let prepare = self.heads.given_to(prepare, pass).with(prepared);
+        let prepare =
+            self.heads.given_to(prepare, pass).with(prepared).with(self.input.source(pass));
         launches.push(prepare.with(arguments![self.heads.tables.step, pass.tokens]));
 
         let blocks = [pass.tokens.div_ceil(WARP_QUERIES * self.warps), self.query_heads, 1];
