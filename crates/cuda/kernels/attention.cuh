@@ -26,7 +26,8 @@ struct Peaks {
   float largest[2] = {-INFINITY, -INFINITY}, partial_total[2] = {};
 
   // Fills in a row of `shares`, and returns what the row's earlier sums must be multiplied by.
-  template <int GROUPS> INLINE float exponentiate(const float (&scores)[GROUPS][4], u32 half, Fragment (&shares)[GROUPS / 2]) {
+  template <int GROUPS>
+  INLINE float exponentiate(const float (&scores)[GROUPS][4], u32 half, Fragment (&shares)[GROUPS / 2]) {
     float peak = largest[half];
     UNROLL for (const auto& group : scores) peak = fmaxf(peak, fmaxf(group[2 * half], group[2 * half + 1]));
     peak = warp_reduce<4>(peak, Max{});
@@ -85,7 +86,8 @@ template <class Unit, u32 KEYS> struct RunningSoftmax : Peaks {
     UNROLL for (u32 group = 0; group < 8 * PART_PANELS; group++) {
       const float* pair = mixed[group / 8][group % 8] + 2 * half;
       const u32 element = 8 * group + lane_index() % 4 * 2;
-      if (HEAD_WIDTH == PADDED_WIDTH || part * PART_WIDTH + element < HEAD_WIDTH) use(group, element, pair[0], pair[1]);
+      if (HEAD_WIDTH == PADDED_WIDTH || part * PART_WIDTH + element < HEAD_WIDTH)
+        use(group, element, pair[0], pair[1]);
     }
   }
 };

@@ -10,18 +10,24 @@ constexpr u32 BLOCK_QUERIES = 16 * WARPS, TILE_BYTES = KEYS / 8 * KEY_GROUP_BYTE
 
 // The grid is parts of key heads by blocks of queries. `picks` is null if no token drops blocks.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
-attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const PromptRows rows, const Picks picks, const u16* queries, u32 stages) {
+attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const PromptRows rows, const Picks picks,
+                 const u16* queries, u32 stages) {
   let_next_kernel_start();
   const u32 kv_head = blockIdx.x / PARTS, part = blockIdx.x % PARTS, lane = lane_index();
-  const Piece piece = find_piece(blockIdx.y, rows.count, [&](u32 row) { return divide_up(rows.tokens(row) * SHARING, BLOCK_QUERIES); });
+  const Piece piece = find_piece(blockIdx.y, rows.count, [&](u32 row) {
+    return divide_up(rows.tokens(row) * SHARING, BLOCK_QUERIES);
+  });
   if (piece.owner == NONE) return await_input();
 
   const u32 first_token = rows.first_token(piece.owner);
   const Place place = layer.places[first_token];
   // The latest queries have the most keys, so they start first.
-  const u32 begin = (piece.count - 1 - piece.index) * BLOCK_QUERIES, end = min(begin + BLOCK_QUERIES, rows.tokens(piece.owner) * SHARING);
+  const u32 begin = (piece.count - 1 - piece.index) * BLOCK_QUERIES;
+  const u32 end = min(begin + BLOCK_QUERIES, rows.tokens(piece.owner) * SHARING);
   const u32 first_tile = layer.first_visible(place.position + begin / SHARING) / KEYS;
-  auto last_visible = [&](u32 token) { return place.position + token + (BOTH_WAYS ? layer.places[first_token + token].ahead : 0); };
+  auto last_visible = [&](u32 token) {
+    return place.position + token + (BOTH_WAYS ? layer.places[first_token + token].ahead : 0);
+  };
   const u32 tiles = last_visible((end - 1) / SHARING) / KEYS + 1 - first_tile;
   auto cache = block_ring(arena, stages, TILE_BYTES, tiles, [&](u32 tile, u8* to, Barrier& done) {
     copy_in_bulk(to, layer.group(place, kv_head, (first_tile + tile) * KEYS), TILE_BYTES, done, Retention::choose(true));
@@ -31,7 +37,8 @@ attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const Pro
 
   u8* staged = arena + stages * TILE_BYTES;
   for (u32 chunk = threadIdx.x; chunk < BLOCK_QUERIES * PADDED_WIDTH / 8; chunk += WARPS * 32) {
-    const u32 own = chunk / (PADDED_WIDTH / 8), element = chunk % (PADDED_WIDTH / 8) * 8, index = min(begin + own, end - 1);
+    const u32 own = chunk / (PADDED_WIDTH / 8), element = chunk % (PADDED_WIDTH / 8) * 8;
+    const u32 index = min(begin + own, end - 1);
     const u64 head = u64(first_token + index / SHARING) * HEADS + kv_head * SHARING + index % SHARING;
     copy_16_bytes(staged + query_offset(own, element), queries + head * PADDED_WIDTH + element);
   }
@@ -67,7 +74,11 @@ attention_prompt(const __grid_constant__ Layer layer, const Sink sink, const Pro
     const Conclusion conclusion{layer, first_token + index / SHARING, head};
     const float factor = conclusion.factor(softmax.largest[half], total);
     float2 gates[PART_WIDTH / 8];
-    softmax.for_each_pair(half, [&](u32 i, u32 element, float, float) { gates[i] = conclusion.gates(part * PART_WIDTH + element); });
-    softmax.for_each_pair(half, [&](u32 i, u32 element, float x, float y) { conclusion.write(sink, part * PART_WIDTH + element, x, y, factor, gates[i]); });
+    softmax.for_each_pair(half, [&](u32 i, u32 element, float, float) {
+      gates[i] = conclusion.gates(part * PART_WIDTH + element);
+    });
+    softmax.for_each_pair(half, [&](u32 i, u32 element, float x, float y) {
+      conclusion.write(sink, part * PART_WIDTH + element, x, y, factor, gates[i]);
+    });
   }
 }

@@ -10,7 +10,8 @@ extern "C" __global__ void blend(const Sink sink, const Source streams, const fl
   if (column >= width) return;
   gates += u64(blockIdx.x) * streams.stride;
   float2 pairs[STREAMS];
-  UNROLL for (u32 i = 0; i < STREAMS; i++) pairs[i] = {streams.get(blockIdx.x, i * width + column), __ldcg(gates + i * width + column)};
+  UNROLL for (u32 i = 0; i < STREAMS; i++)
+    pairs[i] = {streams.get(blockIdx.x, i * width + column), __ldcg(gates + i * width + column)};
   float sum = 0.f;
   UNROLL for (float2 pair : pairs) sum += damped(pair.x, pair.y);
   sink.put(blockIdx.x, column, sum * (1.f / STREAMS));

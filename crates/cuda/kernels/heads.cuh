@@ -15,7 +15,9 @@ constexpr u32 VALUES_OFFSET = PANELS * PANEL_GROUP_BYTES, KEY_GROUP_BYTES = 2 * 
 enum HeadKind : u32 { QUERY, KEY, VALUE };
 
 // The column of the input at which a head starts.
-INLINE u32 head_column(HeadKind kind, u32 head) { return (head + (kind == QUERY ? 0 : kind == KEY ? KEYS_AT : VALUES_AT)) * HEAD_WIDTH; }
+INLINE u32 head_column(HeadKind kind, u32 head) {
+  return (head + (kind == QUERY ? 0 : kind == KEY ? KEYS_AT : VALUES_AT)) * HEAD_WIDTH;
+}
 
 struct Layer {
   const float* input;
@@ -32,13 +34,18 @@ struct Layer {
 
   INLINE u32 first_visible(u32 position) const { return position - min(position, window - 1); }
 
-  INLINE const float* head(HeadKind kind, u32 token, u32 head) const { return input + u64(token) * input_stride + head_column(kind, head); }
+  INLINE const float* head(HeadKind kind, u32 token, u32 head) const {
+    return input + u64(token) * input_stride + head_column(kind, head);
+  }
 
-  INLINE u64 page(const Place& place, u32 position) const { return page_lists[place.pages[WINDOWED] + position / PAGE_TOKENS]; }
+  INLINE u64 page(const Place& place, u32 position) const {
+    return page_lists[place.pages[WINDOWED] + position / PAGE_TOKENS];
+  }
 
   // The group that holds `position`.
   INLINE u8* group(const Place& place, u32 kv_head, u32 position) const {
-    return cache + ((page(place, position) * KV_HEADS + kv_head) * (PAGE_TOKENS / 8) + position % PAGE_TOKENS / 8) * KEY_GROUP_BYTES;
+    const u64 first = (page(place, position) * KV_HEADS + kv_head) * (PAGE_TOKENS / 8);
+    return cache + (first + position % PAGE_TOKENS / 8) * KEY_GROUP_BYTES;
   }
 };
 
@@ -50,7 +57,9 @@ INLINE u32 cached_offset(HeadKind kind, u32 position, u32 element) {
 // A warp holds a head with its lanes taking the elements in turn.
 constexpr u32 HEAD_TURNS = PADDED_WIDTH / 32;
 INLINE u32 own_element(u32 turn) { return 32 * turn + lane_index(); }
-INLINE u32 rotary_partner(int i) { return i < int(ROTARY_PAIRS) ? i + ROTARY_PAIRS : i < int(2 * ROTARY_PAIRS) ? i - ROTARY_PAIRS : i; }
+INLINE u32 rotary_partner(int i) {
+  return i < int(ROTARY_PAIRS) ? i + ROTARY_PAIRS : i < int(2 * ROTARY_PAIRS) ? i - ROTARY_PAIRS : i;
+}
 
 // A head of the input: this lane's elements, and their partners in the rotation.
 struct RawHead {
@@ -63,7 +72,8 @@ struct RawHead {
 
   template <class Load> static INLINE RawHead of(Load load) {
     RawHead raw;
-    UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++) raw.own[turn] = own_element(turn) < HEAD_WIDTH ? load(own_element(turn)) : 0.f;
+    UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++)
+      raw.own[turn] = own_element(turn) < HEAD_WIDTH ? load(own_element(turn)) : 0.f;
     UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++) {
       if constexpr (ROTARY_PAIRS % 32 == 0) raw.other[turn] = raw.own[rotary_partner(32 * turn) / 32];
       else raw.other[turn] = own_element(turn) < HEAD_WIDTH ? load(rotary_partner(own_element(turn))) : 0.f;
@@ -102,13 +112,15 @@ struct HeadTransform {
   template <class Use> INLINE void for_each(const Layer& layer, HeadKind kind, const RawHead& raw, Use use) const {
     float squares = 0.f;
     UNROLL for (float x : raw.own) squares = fmaf(x, x, squares);
-    const float factor = layer.norms[kind] ? norm_factor(warp_reduce(squares, Sum{}), HEAD_WIDTH, layer.epsilons[kind]) : 1.f;
+    const float factor = layer.norms[kind] ? norm_factor(warp_reduce(squares, Sum{}), HEAD_WIDTH, layer.epsilons[kind])
+                                           : 1.f;
     UNROLL for (u32 turn = 0; turn < HEAD_TURNS; turn++)
       use(own_element(turn), fmaf(raw.own[turn], own[turn], raw.other[turn] * other[turn]) * factor);
   }
 
   // Likewise with `store(element, half)`. What does not fit a half is a fault.
-  template <class Store> INLINE void apply(const Layer& layer, HeadKind kind, const Place& place, const RawHead& raw, Store store) const {
+  template <class Store>
+  INLINE void apply(const Layer& layer, HeadKind kind, const Place& place, const RawHead& raw, Store store) const {
     bool all_fit = true;
     for_each(layer, kind, raw, [&](u32 element, float x) {
       // The cache must stay finite: a later owner of the page multiplies what it masks by zero.

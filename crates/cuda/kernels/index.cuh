@@ -14,7 +14,9 @@ struct IndexPage {
 INLINE u32 whole_blocks(const Place& place) { return u32(place.position + 1) / BLOCK; }
 
 // How many of its positions a token does not see.
-INLINE u32 dropped_positions(const Place& place) { return KEPT > 0 ? (max(whole_blocks(place), KEPT) - KEPT) * BLOCK : 0; }
+INLINE u32 dropped_positions(const Place& place) {
+  return KEPT > 0 ? (max(whole_blocks(place), KEPT) - KEPT) * BLOCK : 0;
+}
 
 // The blocks that each token sees. A prompt's token has a bit for each block, its unfinished one
 // included. A generated token that drops any has a list of those that it keeps, in order.

@@ -2,7 +2,8 @@
 #include "index.cuh"
 #include "threshold.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) index_pick(const Picks picks, const Place* places, const float* scores, u32 stride, u32 as_list) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+index_pick(const Picks picks, const Place* places, const float* scores, u32 stride, u32 as_list) {
   let_next_kernel_start();
   const u32 whole = whole_blocks(places[blockIdx.x]), warp = warp_index(), lane = lane_index();
   await_input();

@@ -6,10 +6,12 @@
 // A lane takes eight neighbouring elements of keys and queries alike, which only reorders the sum.
 constexpr u32 TURNS = INDEX_WIDTH / 32;
 
-extern "C" __global__ void index_score(const IndexPage* pages, const Place* places, const u32* page_lists, const uint4* queries,
-                                       float* scores, u32 stride, u32 tokens, u32 group) {
+extern "C" __global__ void
+index_score(const IndexPage* pages, const Place* places, const u32* page_lists, const uint4* queries,
+            float* scores, u32 stride, u32 tokens, u32 group) {
   let_next_kernel_start();
-  const u32 first = (blockIdx.x * blockDim.x / 32 + warp_index()) * 16, row = lane_index() / 4, part = lane_index() % 4;
+  const u32 first = (blockIdx.x * blockDim.x / 32 + warp_index()) * 16, row = lane_index() / 4;
+  const u32 part = lane_index() % 4;
   await_input();
   uint4 keys[2][TURNS];
   u32 held_list = NONE, held_count = 0;
@@ -19,7 +21,8 @@ extern "C" __global__ void index_score(const IndexPage* pages, const Place* plac
     if (list != held_list || count != held_count)
       UNROLL for (u32 half = 0; half < 2; half++) {
         const u32 block = first + min(8 * half + row, count - 1);
-        const uint4* key = reinterpret_cast<const uint4*>(pages[page_lists[list + block / PAGE_BLOCKS]].keys[block % PAGE_BLOCKS]);
+        const uint4* key =
+            reinterpret_cast<const uint4*>(pages[page_lists[list + block / PAGE_BLOCKS]].keys[block % PAGE_BLOCKS]);
         UNROLL for (u32 turn = 0; turn < TURNS; turn++) keys[half][turn] = __ldcg(key + 4 * turn + part);
       }
     held_list = list, held_count = count;

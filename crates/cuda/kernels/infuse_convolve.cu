@@ -8,11 +8,13 @@
 #include "trail.cuh"
 
 extern "C" __global__ void
-infuse_convolve(const Sink sink, const Trails<float> trails, const Place* places, const float* shares, const float* convolution) {
+infuse_convolve(const Sink sink, const Trails<float> trails, const Place* places, const float* shares,
+                const float* convolution) {
   let_next_kernel_start();
   const u32 token = blockIdx.x, channel = blockIdx.y * blockDim.x + threadIdx.x;
   const Place place = places[token];
-  if (channel >= trails.width || place.idle() || !place.leads && earlier_in_row(places + token, MEMORY) < MEMORY) return await_input();
+  if (channel >= trails.width || place.idle() || !place.leads && earlier_in_row(places + token, MEMORY) < MEMORY)
+    return await_input();
   float taps[TAPS];
   UNROLL for (u32 i = 0; i < TAPS; i++) taps[i] = convolution[channel * TAPS + i];
   await_input();

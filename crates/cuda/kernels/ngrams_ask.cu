@@ -12,10 +12,11 @@ ngrams_ask(const Desk desk, const Trails<u32> trails, const Place* places, u32 t
   for (u32 index = threadIdx.x; index < tokens * (MEMORY + 1); index += blockDim.x) {
     const Place* place = places + index / (MEMORY + 1);
     const int back = index % (MEMORY + 1);
-    desk.request[1 + index] = place->idle()                         ? NONE
-                              : back > place->position              ? boundary
-                              : earlier_in_row(place, back) == back ? place[-back].token
-                                                                    : __ldcg(trails.at(place->slot, place->position - back));
+    u32& token = desk.request[1 + index];
+    if (place->idle()) token = NONE;
+    else if (back > place->position) token = boundary;
+    else if (earlier_in_row(place, back) == back) token = place[-back].token;
+    else token = __ldcg(trails.at(place->slot, place->position - back));
   }
   __syncthreads();
   if (threadIdx.x == 0) desk.ring();

@@ -11,7 +11,8 @@ ngrams_take(const Sink sink, const Desk desk, const Place* places, Slot* slots, 
   let_next_kernel_start();
   await_input();
   const bool answered = __syncthreads_or(threadIdx.x == 0 && desk.await_reply());
-  for (u32 index = blockIdx.x * blockDim.x + threadIdx.x; index < sink.tokens * quads; index += gridDim.x * blockDim.x) {
+  const u32 threads = gridDim.x * blockDim.x;
+  for (u32 index = blockIdx.x * blockDim.x + threadIdx.x; index < sink.tokens * quads; index += threads) {
     const float4 four = answered ? __ldcv(reinterpret_cast<const float4*>(desk.reply) + index) : float4{};
     const float x[] = {four.x, four.y, four.z, four.w};
     const u32 token = index / quads, quad = index % quads;

@@ -14,6 +14,7 @@ struct PatchHeads {
 
   INLINE u8* at(HeadKind kind, u32 head, u32 patch) const {
     const u64 group = head * groups + patch / 8;
-    return kind == QUERY ? queries + group * ASKING_BYTES : keys_and_values + group * ANSWERING_BYTES + (kind == VALUE ? ASKING_BYTES : 0);
+    if (kind == QUERY) return queries + group * ASKING_BYTES;
+    return keys_and_values + group * ANSWERING_BYTES + (kind == VALUE ? ASKING_BYTES : 0);
   }
 };

@@ -4,7 +4,8 @@
 #include "attention.cuh"
 #include "patch_heads.cuh"
 
-constexpr u32 BLOCK_QUERIES = 16 * WARPS, TILE_BYTES = KEYS / 8 * ANSWERING_BYTES;
+constexpr u32 BLOCK_QUERIES = 16 * WARPS, QUERY_BYTES = BLOCK_QUERIES / 8 * ASKING_BYTES;
+constexpr u32 TILE_BYTES = KEYS / 8 * ANSWERING_BYTES;
 
 // Left alone, all warps would multiply together and then exponentiate together. So teams of them take
 // turns at the tensor cores, each waiting at a barrier of its own for the team before.
@@ -15,10 +16,12 @@ struct Turns {
   INLINE bool is_last() const { return team == TEAMS - 1; }
   // `done` is never negative. Depending on it keeps the assembler from waiting before it is computed.
   INLINE void take(float done = 0.f) const {
-    if (GroupUnit::SIZE > 1) asm volatile("bar.sync %0, %1;" ::"r"(1 + team + (done < 0.f)), "n"(64 * TEAM_WARPS) : "memory");
+    if (GroupUnit::SIZE > 1)
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + team + (done < 0.f)), "n"(64 * TEAM_WARPS) : "memory");
   }
   INLINE void pass() const {
-    if (GroupUnit::SIZE > 1) asm volatile("bar.arrive %0, %1;" ::"r"(1 + (team + 1) % TEAMS), "n"(64 * TEAM_WARPS) : "memory");
+    if (GroupUnit::SIZE > 1)
+      asm volatile("bar.arrive %0, %1;" ::"r"(1 + (team + 1) % TEAMS), "n"(64 * TEAM_WARPS) : "memory");
   }
 };
 
@@ -34,11 +37,12 @@ patches_attend(const __grid_constant__ Layer layer, const Sink sink, const Patch
   u8* staged = arena + stages * TILE_BYTES;
   await_input();
   if (warp_index() == 0)
-    copy_in_bulk(staged, heads.at(QUERY, head, first), BLOCK_QUERIES / 8 * ASKING_BYTES, has_queries, Retention::choose(false));
+    copy_in_bulk(staged, heads.at(QUERY, head, first), QUERY_BYTES, has_queries, Retention::choose(false));
   tiles.prime();
   has_queries.wait(0);
 
-  const Cores queries = Cores{shared_address(staged), ASKING_BYTES}.from(warp_index() / GroupUnit::SIZE * GroupUnit::SIZE * 16, 0);
+  const Cores queries =
+      Cores{shared_address(staged), ASKING_BYTES}.from(warp_index() / GroupUnit::SIZE * GroupUnit::SIZE * 16, 0);
   Peaks peaks;
   float mixed[VALUE_CORES][4] = {};
   const Turns turns;
@@ -49,7 +53,8 @@ patches_attend(const __grid_constant__ Layer layer, const Sink sink, const Patch
     float scores[KEYS / 8][4];
     GroupUnit::begin();
     multiply_cores<false>(scores, queries, keys);
-    UNROLL for (u32 column = 16; column < HEAD_WIDTH; column += 16) multiply_cores<true>(scores, queries.from(0, column), keys.from(0, column));
+    UNROLL for (u32 column = 16; column < HEAD_WIDTH; column += 16)
+      multiply_cores<true>(scores, queries.from(0, column), keys.from(0, column));
     turns.pass();
     GroupUnit::finish(scores);
 
@@ -62,7 +67,8 @@ patches_attend(const __grid_constant__ Layer layer, const Sink sink, const Patch
 
     turns.take(peaks.partial_total[0] + peaks.partial_total[1]);
     GroupUnit::begin();
-    UNROLL for (u32 step = 0; step < KEYS / 16; step++) multiply_cores_transposed(mixed, shares[step], values.from(16 * step, 0));
+    UNROLL for (u32 step = 0; step < KEYS / 16; step++)
+      multiply_cores_transposed(mixed, shares[step], values.from(16 * step, 0));
     GroupUnit::finish(mixed);
     tiles.release();
   }
@@ -71,8 +77,10 @@ patches_attend(const __grid_constant__ Layer layer, const Sink sink, const Patch
   UNROLL for (u32 half = 0; half < 2; half++) {
     const Conclusion conclusion{layer, first + threadIdx.x / 32 * 16 + 8 * half + lane_index() / 4, head};
     const float factor = conclusion.factor(peaks.largest[half], peaks.total(half));
-    UNROLL for (u32 group = 0; group < VALUE_CORES; group++)
+    UNROLL for (u32 group = 0; group < VALUE_CORES; group++) {
+      const float* pair = mixed[group] + 2 * half;
       if (const u32 element = 8 * group + lane_index() % 4 * 2; conclusion.token < patches && element < HEAD_WIDTH)
-        conclusion.write(sink, element, mixed[group][2 * half], mixed[group][2 * half + 1], factor, conclusion.gates(element));
+        conclusion.write(sink, element, pair[0], pair[1], factor, conclusion.gates(element));
+    }
   }
 }

@@ -7,14 +7,16 @@
 constexpr u32 MOST_CORES = KEY_CORES > VALUE_CORES ? KEY_CORES : VALUE_CORES;
 
 extern "C" __global__ void __launch_bounds__(256)
-patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, const Source input, const Patch* patches, u32 count) {
+patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, const Source input,
+                const Patch* patches, u32 count) {
   let_next_kernel_start();
   // Heads go through shared memory both ways, so that global memory is read and written in runs.
   __shared__ __align__(16) float rows[8][BATCH * HEAD_WIDTH];
   // A ninth row spreads the cores over the banks.
   __shared__ __align__(16) u16 cores[BATCH][MOST_CORES][9][8];
   const HeadKind kind = HeadKind(blockIdx.z);
-  const u32 warp = warp_index(), patch = 8 * blockIdx.y + warp, first = blockIdx.x * BATCH, all = kind == QUERY ? HEADS : KV_HEADS;
+  const u32 warp = warp_index(), patch = 8 * blockIdx.y + warp, first = blockIdx.x * BATCH;
+  const u32 all = kind == QUERY ? HEADS : KV_HEADS;
   if (first >= all) return;
   const u32 batch = min(BATCH, all - first), used = kind == VALUE ? VALUE_CORES : KEY_CORES;
   const auto transform = HeadTransform::at(layer, kind, patches[min(patch, count - 1)].coordinates);
@@ -22,7 +24,8 @@ patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, con
 
   float2 pairs[divide_up(BATCH * HEAD_WIDTH, 64)];
   UNROLL for (u32 turn = 0, i = lane_index(); turn < divide_up(BATCH * HEAD_WIDTH, 64); turn++, i += 32)
-    pairs[turn] = patch < count && 2 * i < batch * HEAD_WIDTH ? input.get_pair(patch, head_column(kind, first) + 2 * i) : float2{};
+    pairs[turn] = patch < count && 2 * i < batch * HEAD_WIDTH ? input.get_pair(patch, head_column(kind, first) + 2 * i)
+                                                              : float2{};
   UNROLL for (u32 turn = 0, i = lane_index(); turn < divide_up(BATCH * HEAD_WIDTH, 64); turn++, i += 32)
     if (2 * i < BATCH * HEAD_WIDTH) reinterpret_cast<float2*>(rows[warp])[i] = pairs[turn];
   __syncwarp();
@@ -36,7 +39,7 @@ patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, con
 
   for (u32 index = threadIdx.x; index < batch * MOST_CORES * 8; index += 256) {
     const u32 head = index / (MOST_CORES * 8), row = index % (MOST_CORES * 8);
-    if (row < used * 8)
-      reinterpret_cast<uint4*>(heads.at(kind, first + head, patch))[row] = *reinterpret_cast<uint4*>(cores[head][row / 8][row % 8]);
+    uint4* group = reinterpret_cast<uint4*>(heads.at(kind, first + head, patch));
+    if (row < used * 8) group[row] = *reinterpret_cast<uint4*>(cores[head][row / 8][row % 8]);
   }
 }

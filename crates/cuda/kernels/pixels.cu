@@ -5,7 +5,8 @@
 
 constexpr u32 LINE_BYTES = 3 * SIDE;
 
-extern "C" __global__ void pixels(const Sink sink, const Patch* patches, const u8* picture, const float2* scales_and_shifts) {
+extern "C" __global__ void
+pixels(const Sink sink, const Patch* patches, const u8* picture, const float2* scales_and_shifts) {
   let_next_kernel_start();
   const auto [scale, shift] = scales_and_shifts[threadIdx.x % 3];
   const Patch& patch = patches[blockIdx.x];

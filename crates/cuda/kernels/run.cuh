@@ -32,7 +32,8 @@ struct Run {
   }
 
   INLINE void store(const Sink& sink, u32 token, u32 first_column) const {
-    if constexpr (SINK == STORE) return store(reinterpret_cast<float*>(sink.data) + u64(token) * sink.stride + first_column);
+    if constexpr (SINK == STORE)
+      return store(reinterpret_cast<float*>(sink.data) + u64(token) * sink.stride + first_column);
     UNROLL for (u32 i = 0; i < COUNT; i += WIDTH) {
       const u32 column = first_column + element(i);
       if (element(i) >= RUN) continue;

@@ -65,7 +65,8 @@ runs(const Sink sink, float* rows, const Spreading spreading, const Weighing wei
     UNROLL for (u32 to = 0; to < LOGITS; to++) sums[1 + to] = run.dot(logit_weights[to]);
     sum_over_block(sums);
     UNROLL for (u32 to = 0; to < LOGITS; to++)
-      if (threadIdx.x == 0) weighing.terms[token][to][blockIdx.y] = sums[1 + to] * norm_factor(sums[0], RUN, weighing.epsilon);
+      if (threadIdx.x == 0)
+        weighing.terms[token][to][blockIdx.y] = sums[1 + to] * norm_factor(sums[0], RUN, weighing.epsilon);
     if constexpr (NORMALIZES) {
       const float factor = norm_factor(sums[0], RUN, normalizing.epsilon);
       Run::of([&](u32 i) { return fmaf(run.x[i] * factor, weight.x[i], bias.x[i]); }).store(sink, token, first);

@@ -21,7 +21,8 @@ struct Source {
   static INLINE float widened(u16 half) { return to_float(half) * (1.f / OPERAND_SCALE); }
 
   template <class T> INLINE const T* at(u32 token, u32 column) const {
-    const u64 offset = FROM_OPERAND ? operand_offset(token, column, stride, block) : (u64(token) * stride + column) * sizeof(float);
+    const u64 offset = FROM_OPERAND ? operand_offset(token, column, stride, block)
+                                    : (u64(token) * stride + column) * sizeof(float);
     return reinterpret_cast<const T*>(data + offset);
   }
 };

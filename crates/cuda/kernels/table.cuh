@@ -20,14 +20,18 @@ struct Rows {
     const bool lower = row % TILE_ROWS >= 8;
     const u8* tile = tiles + u64(row / TILE_ROWS) * bytes_of<Codec>(spans);
     const float factor = factors[row] * scale;
-    for (u32 first = threadIdx.x / 32 * Codec::STAGE_SPANS; first < spans; first += blockDim.x / 32 * Codec::STAGE_SPANS)
-      for_each_fragment_of_stage<Codec>(tile + bytes_of<Codec>(first), first, spans, [&](u32 span, int step, const Fragment& fragment) {
+    const u32 lap = blockDim.x / 32 * Codec::STAGE_SPANS;
+    for (u32 first = threadIdx.x / 32 * Codec::STAGE_SPANS; first < spans; first += lap) {
+      const u8* stage = tile + bytes_of<Codec>(first);
+      for_each_fragment_of_stage<Codec>(stage, first, spans, [&](u32 span, int step, const Fragment& fragment) {
         UNROLL for (u32 side = 0; side < 2; side++) {
           const u32* rows = fragment + 2 * side;
-          const u32 pair = lower ? rows[1] : rows[0], column = span * SPAN_COLUMNS + 16 * step + 8 * side + lane_index() % 4 * 2;
+          const u32 pair = lower ? rows[1] : rows[0];
+          const u32 column = span * SPAN_COLUMNS + 16 * step + 8 * side + lane_index() % 4 * 2;
           if (column < width) use(column, to_float(pair) * factor);
           if (column + 1 < width) use(column + 1, to_float(pair >> 16) * factor);
         }
       });
+    }
   }
 };
