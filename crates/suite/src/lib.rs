@@ -43,7 +43,7 @@ pub use ops::{
 pub use same_answer::{same_answer, same_answer_at_published_widths, same_answer_at_scale};
 pub use sampler::{draws_follow_the_softmax, sampler};
 pub use scripted::{Puppet, byte_tokens};
-pub use streaming::{streamed_experts, unreadable_experts};
+pub use streaming::{streamed_experts, unreadable_experts, unreadable_ngrams};
 pub use token_loop::{drafts, replay, steps_queued_ahead};
 pub use tower::TowerShape;
 
@@ -95,6 +95,7 @@ macro_rules! backend_tests {
             hybrid_model()
             windowed_model()
             indexed_model()
+            unreadable_ngrams()
         }
     };
     (@each $attributes:tt $device:expr; $($name:ident $arguments:tt)*) => {

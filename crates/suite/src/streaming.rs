@@ -73,22 +73,44 @@ pub fn unreadable_experts(device: &dyn Device) {
                     matrix.source = Arc::new(Flaky { source, row: matrix.rows - 1, is_broken });
                 });
                 let rig = &mut Rig::load(device, &program, budget(0, 0))?;
-                for attempt in 0..2 {
-                    let pairs = first_tokens(rig)?.into_iter().zip(&expected);
-                    let (failed, spared): (Vec<_>, Vec<_>) =
-                        pairs.partition(|(got, _)| *got == Err(Fault::Unreadable));
-                    let counts = [failed.len(), spared.len()];
-                    ensure(!counts.contains(&0), || format!("{counts:?} failed and were spared"))?;
-                    let (got, expected): (Vec<_>, Vec<_>) =
-                        spared.into_iter().map(|(got, expected)| (got, expected.clone())).unzip();
-                    same(&format!("the spared rows of attempt {attempt}"), &got, &expected)?;
-                }
-                is_broken.store(false, SeqCst);
-                same("once it can be read", &first_tokens(rig)?, &expected)
+                fails_some_rows(rig, &expected, &is_broken)
             });
         }
         Ok(())
     });
+}
+
+/// So does a row of an n-gram table, on every back end.
+pub fn unreadable_ngrams(device: &dyn Device) {
+    Report::run(device.name(), |_| {
+        let (sound, is_broken) = (Decoder::indexed().program(), Arc::new(AtomicBool::new(true)));
+        let expected = first_tokens(&mut Rig::load(device, &sound, CAPACITY)?)?;
+        let token = Request::new(5, 1, 1, sound.vocabulary()).sequence.prompt[0];
+        let mut ops = sound.ops().to_vec();
+        for op in &mut ops {
+            let Op::Ngrams(op) = op else { continue };
+            let row = op.rows(token, []).last().ok_or("it has no heads")?;
+            let (source, is_broken) = (op.table.source.clone(), is_broken.clone());
+            op.table.source = Arc::new(Flaky { source, row, is_broken });
+        }
+        let rig = &mut Rig::load(device, &with_ops(&sound, ops), CAPACITY)?;
+        fails_some_rows(rig, &expected, &is_broken)
+    });
+}
+
+fn fails_some_rows(rig: &mut Rig, expected: &[Outcome], is_broken: &AtomicBool) -> Checked {
+    for attempt in 0..2 {
+        let pairs = first_tokens(rig)?.into_iter().zip(expected);
+        let (failed, spared): (Vec<_>, Vec<_>) =
+            pairs.partition(|(got, _)| *got == Err(Fault::Unreadable));
+        let counts = [failed.len(), spared.len()];
+        ensure(!counts.contains(&0), || format!("{counts:?} failed and were spared"))?;
+        let (got, expected): (Vec<_>, Vec<_>) =
+            spared.into_iter().map(|(got, expected)| (got, expected.clone())).unzip();
+        same(&format!("the spared rows of attempt {attempt}"), &got, &expected)?;
+    }
+    is_broken.store(false, SeqCst);
+    same("once it can be read", &first_tokens(rig)?, expected)
 }
 
 fn budget(device: usize, host: usize) -> Capacity {
@@ -116,10 +138,15 @@ fn programs() -> [(&'static str, Program); 3] {
 
 /// The program with a change to the experts of one layer.
 fn rebuilt(program: &Program, layer: usize, change: impl FnOnce(&mut Experts)) -> Program {
-    let (mut builder, mut ops) = (ProgramBuilder::default(), program.ops().to_vec());
+    let mut ops = program.ops().to_vec();
     let sparse =
         ops.iter_mut().filter_map(|op| if let Op::Experts(op) = op { Some(op) } else { None });
     change(sparse.into_iter().nth(layer).expect("it has that layer"));
+    with_ops(program, ops)
+}
+
+fn with_ops(program: &Program, ops: Vec<Op>) -> Program {
+    let mut builder = ProgramBuilder::default();
     program.widths().iter().for_each(|&width| _ = builder.value(width));
     ops.into_iter().for_each(|op| _ = builder.push(op));
     builder.finish().expect("the shapes are the same")
@@ -173,7 +200,7 @@ impl WeightSource for Flaky {
     fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
         if self.is_broken.load(SeqCst) && rows.contains(&self.row) {
             return Err(WeightError {
-                name: "a test's expert".into(),
+                name: "a test's weights".into(),
                 cause: "it is broken".into(),
             });
         }
