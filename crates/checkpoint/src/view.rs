@@ -56,28 +56,9 @@ impl WeightSource for Selection {
         let mut all = EncodedRows::default();
         self.source.append(span.clone(), &mut all)?;
         for run in self.runs.stored(rows) {
-            copy_rows(&all, span.len(), run.start - span.start..run.end - span.start, out);
+            all.copy_rows(span.len(), run.start - span.start..run.end - span.start, out);
         }
         Ok(())
-    }
-}
-
-/// Appends some `rows` of the `count` that `from` holds.
-fn copy_rows(from: &EncodedRows, count: usize, rows: Range<usize>, out: &mut EncodedRows) {
-    let part = |length: usize| length / count * rows.start..length / count * rows.end;
-    let EncodedRows {
-        codes, scales, offsets, scale_multiples, offset_multiples, zero_points, ..
-    } = from;
-    for (from, to) in [(scales, &mut out.scales), (offsets, &mut out.offsets)] {
-        to.extend_from_slice(&from[part(from.len())]);
-    }
-    for (from, to) in [
-        (codes, &mut out.codes),
-        (scale_multiples, &mut out.scale_multiples),
-        (offset_multiples, &mut out.offset_multiples),
-        (zero_points, &mut out.zero_points),
-    ] {
-        to.extend_from_slice(&from[part(from.len())]);
     }
 }
 
@@ -106,7 +87,7 @@ impl WeightSource for Half {
                 // It is the whole row's.
                 whole.scales.push(scale);
             }
-            copy_rows(&whole, 2, self.index..self.index + 1, out);
+            whole.copy_rows(2, self.index..self.index + 1, out);
         }
         Ok(())
     }

@@ -36,6 +36,22 @@ impl EncodedRows {
         self.zero_points.clear();
     }
 
+    /// Appends some `rows`, of the `count` that it holds, to `out`.
+    pub fn copy_rows(&self, count: usize, rows: Range<usize>, out: &mut Self) {
+        let part = |length: usize| length / count * rows.start..length / count * rows.end;
+        for (from, to) in [(&self.scales, &mut out.scales), (&self.offsets, &mut out.offsets)] {
+            to.extend_from_slice(&from[part(from.len())]);
+        }
+        for (from, to) in [
+            (&self.codes, &mut out.codes),
+            (&self.scale_multiples, &mut out.scale_multiples),
+            (&self.offset_multiples, &mut out.offset_multiples),
+            (&self.zero_points, &mut out.zero_points),
+        ] {
+            to.extend_from_slice(&from[part(from.len())]);
+        }
+    }
+
     /// Writes the value of every weight into `out`, which has room for exactly these rows.
     pub fn decode(&self, encoding: Encoding, out: &mut [f32]) {
         let grouped = match encoding {
@@ -115,6 +131,21 @@ impl Matrix {
     pub fn read(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
         out.clear();
         self.source.append(rows, out)
+    }
+
+    /// Reads `rows` at once, past the system's cache, into a matrix of their own in memory. That
+    /// suits a streamed expert which is then repacked a few rows at a time.
+    pub fn hold(&self, rows: Range<usize>) -> Result<Self, WeightError> {
+        struct Held(usize, EncodedRows);
+        impl WeightSource for Held {
+            fn append(&self, rows: Range<usize>, out: &mut EncodedRows) -> Result<(), WeightError> {
+                self.1.copy_rows(self.0, rows, out);
+                Ok(())
+            }
+        }
+        let mut held = Held(rows.len(), EncodedRows { bypasses_cache: true, ..Default::default() });
+        self.read(rows, &mut held.1)?;
+        Ok(Self { rows: held.0, source: Arc::new(held), ..*self })
     }
 
     /// The values of `rows`, row-major.

@@ -16,6 +16,7 @@ pub struct Fetched {
 /// Says which expert each of a device's slots holds. The slots themselves are the back end's.
 pub struct DeviceCache<M> {
     slots: Slots,
+    allowed: usize,
     host: HostCache<M>,
     traffic: Traffic,
 }
@@ -23,7 +24,12 @@ pub struct DeviceCache<M> {
 impl<M: Deref<Target = [u8]>> DeviceCache<M> {
     /// The device has [`Layers::slots`] for `allowed`, all empty.
     pub fn new(host: HostCache<M>, allowed: usize) -> Self {
-        Self { slots: Slots::new(host.layers(), allowed), host, traffic: Traffic::default() }
+        Self {
+            slots: Slots::new(host.layers(), allowed),
+            allowed,
+            host,
+            traffic: Traffic::default(),
+        }
     }
 
     /// What it caches.
@@ -68,6 +74,11 @@ impl<M: Deref<Target = [u8]>> DeviceCache<M> {
             }
         }
         Fetched { slots: table, unreadable: self.host.unreadable() }
+    }
+
+    /// Empties the device's slots, for when copies were not made after all.
+    pub fn clear(&mut self) {
+        self.slots = Slots::new(self.host.layers(), self.allowed);
     }
 
     /// What it has done since it was made.
