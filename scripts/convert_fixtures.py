@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Convert the seeded checkpoints with llama.cpp's converter, into tests/fixtures/converted.
 
-    convert_fixtures.py LLAMA_CPP_CHECKOUT
+    convert_fixtures.py LLAMA_CPP_CHECKOUT [FAMILY...]
 
 Needs what that converter needs. The files hold the same weights, and no tokenizer.
 """
@@ -21,6 +21,7 @@ CLASSES = {
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
+    "qwen4_exp": "Qwen4ExpForCausalLM",
     "gpt_oss": "GptOssForCausalLM",
     "gpt_oss_mxfp4": "GptOssForCausalLM",
     "gemma3": "Gemma3ForConditionalGeneration",
@@ -46,11 +47,15 @@ def convert(conversion: Any, gguf: Any, family: str, folder: Path) -> None:
     model.write()
 
 
-def main(checkout: str) -> None:
+def import_converter(checkout: str) -> list[Any]:
     sys.path[:0] = [checkout, f"{checkout}/gguf-py"]
-    conversion, gguf = map(importlib.import_module, ["conversion", "gguf"])
+    return [importlib.import_module(name) for name in ["conversion", "gguf"]]
+
+
+def main(checkout: str, *names: str) -> None:
+    conversion, gguf = import_converter(checkout)
     (FIXTURES / "converted").mkdir(exist_ok=True)
-    for family in CLASSES:
+    for family in names or CLASSES:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch) / family
             folder.mkdir()

@@ -35,6 +35,8 @@ POSITIONS = 150
 KEPT = 32
 # The least by which a chosen expert's score beats the others: several times what rounding moves it.
 MARGIN = 0.25
+# Where a model with n-grams gets end tokens, after which those start afresh.
+END_POSITIONS = [20, 33, 34, 63, 90, 110]
 
 TEXT = (
     "The mill at the bend of the river ran all night in the autumn. Water turned the wheel, the "
@@ -83,6 +85,7 @@ def without_near_ties(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
     later positions, and whether a run has it is luck."""
     model, tokens = load(folder, torch.float32), tokens.clone()
     tied: list[int] = []
+    fixed = END_POSITIONS if hasattr(model.config, "ple_layer_ids") else []
 
     def note_ties(router: Any, _: Any, output: Any) -> None:
         scores, chosen = output[0], output[2].shape[-1]
@@ -98,7 +101,10 @@ def without_near_ties(folder: Path, tokens: torch.Tensor) -> torch.Tensor:
     torch.manual_seed(2)
     model(tokens[None, :-1])
     while tied:
-        tokens[min(tied)] = torch.randint(model.get_input_embeddings().num_embeddings, ())
+        position = min(tied)
+        while position in fixed:
+            position -= 1
+        tokens[position] = torch.randint(model.get_input_embeddings().num_embeddings, ())
         tied.clear()
         model(tokens[None, :-1])
     return tokens
@@ -116,10 +122,13 @@ def write_expected(model: str | Path, tokens: torch.Tensor, path: Path) -> None:
 def random_tokens(settings: Json) -> torch.Tensor:
     generator = torch.Generator().manual_seed(1)
     vocabulary = settings.get("text_config", settings)["vocab_size"]
-    return torch.randint(vocabulary, (POSITIONS + 1,), generator=generator)
+    tokens = torch.randint(vocabulary, (POSITIONS + 1,), generator=generator)
+    if "ple_layer_ids" in settings:
+        tokens[END_POSITIONS] = settings["eos_token_id"]
+    return tokens
 
 
-def write_json(path: Path, value: Json) -> None:
+def write_json(path: Path, value: Json | list[Json]) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 

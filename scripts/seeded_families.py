@@ -2,12 +2,19 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.qwen4_exp import modeling_qwen4_exp
 
 Json = dict[str, Any]
+
+# Blocks that no head scores above zero tie, and torch's choice among equals is unspecified.
+modeling_qwen4_exp.select_topk_indices = partial(
+    modeling_qwen4_exp.select_topk_indices, deterministic=True
+)
 
 COMMON: Json = {
     "vocab_size": 96,
@@ -51,6 +58,29 @@ EXPERTS: Json = {
 SHARED: Json = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48}
 # No choice can flip when every expert is chosen, so rounding is all that is left.
 EVERY_EXPERT: Json = {"num_experts_per_tok": 4}
+# A token sees 6 blocks of 4 positions, and the unfinished one.
+QWEN4: Json = {
+    **HYBRID,
+    **SHARED,
+    "hidden_size": 32,
+    "output_gate_type": "sigmoid",
+    "hc_count": 4,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 128,
+    "ple_conv_kernel_size": 4,
+    "ngram_size": 3,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 40,
+    "make_ngram_vocab_size_divisible_by": 12,
+    # More than ten, so that the order of their names is not theirs.
+    "split_ngram_parts": 12,
+}
 TOWER: Json = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 GEMMA_TOWER: Json = TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1}
 GEMMA: Json = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 32}
@@ -221,6 +251,16 @@ FAMILIES = [
         {"default": {}, "unnormalized": {"norm_topk_prob": False}},
     ),
     Family(
+        "qwen4_exp",
+        torch.bfloat16,
+        QWEN4 | {"model_type": "qwen4_exp_text"} | {"partial_rotary_factor": 0.25},
+        {
+            "default": {},
+            "every_expert": EVERY_EXPERT | {"output_gate_type": "silu"},
+            "every_block": {"indexer_budget": 256, "eos_token_id": [7, 2]},
+        },
+    ),
+    Family(
         "gpt_oss",
         torch.bfloat16,
         {
@@ -290,14 +330,23 @@ def factory(settings: Json) -> Any:
 
 def seeded_values(family: str, name: str, shape: torch.Size) -> torch.Tensor:
     """Weights large enough, and norms and biases uneven enough, that every part matters."""
+    if name.endswith("bias"):
+        return 0.3 * torch.randn(shape)
+    if "hc_norm" in name:
+        # As wild as the published ones, which also makes up for the mean over gated streams.
+        return 2.5 * torch.randn(shape)
     if "norm" in name:
-        adds_one = family.startswith(("qwen3_5", "qwen3_next", "gemma3"))
-        offset = adds_one and "linear_attn" not in name
+        adds_one = family.startswith(("qwen3_5", "qwen3_next", "qwen4", "gemma3"))
+        plain = ("linear_attn", "visual", "vision_tower")
+        offset = adds_one and not any(module in name for module in plain)
         # Gemma 4 leaves the scale of attention to these weights.
         gain = 0.25 if family.startswith("gemma4") and "q_norm" in name else 1.0
         return gain * (0.5 + torch.rand(shape)) - float(offset)
-    if name.endswith("bias"):
-        return 0.3 * torch.randn(shape)
+    if name.endswith(("_min", "_max")):
+        # The first layer's products clamp their inputs alike, and later ones do not.
+        alike = ".0." in name and "input" in name
+        bound = torch.tensor(1.5) if alike else 1 + torch.rand(shape)
+        return -bound if name.endswith("_min") else bound
     if name.endswith("A_log"):
         # From heads that remember a few positions to heads that remember them all.
         return torch.linspace(-5, 0, shape[0])
@@ -306,6 +355,8 @@ def seeded_values(family: str, name: str, shape: torch.Size) -> torch.Tensor:
     if name.endswith(("scale", "scalar")):
         return (0.5 + torch.rand(shape)) * (4 if name.endswith("router.scale") else 1)
     gain, inputs = (1.4 if "proj" in name else 2.0), shape[-1]
+    if len(shape) > 3:
+        inputs = shape[1:].numel()
     if family == "gpt_oss" and "experts" in name:
         # Enough to reach the clamp.
         gain, inputs = (4.0 if "gate_up" in name else 0.15), shape[1]
@@ -313,10 +364,11 @@ def seeded_values(family: str, name: str, shape: torch.Size) -> torch.Tensor:
     return values
 
 
-def seeded_model(settings: Json) -> Any:
-    torch.manual_seed(0)
+def seeded_model(settings: Json, seed: int = 0) -> Any:
+    torch.manual_seed(seed)
     model = factory(settings).from_config(AutoConfig.for_model(**deepcopy(settings)))
-    scalars = [item for item in model.named_buffers() if "layer_scalar" in item[0]]
+    stored = ("layer_scalar", "_min", "_max", "std_bias", "std_scale")
+    scalars = [item for item in model.named_buffers() if item[0].endswith(stored)]
     for name, weight in [*model.named_parameters(), *scalars]:
         values = seeded_values(settings["model_type"], name, weight.shape)
         # All three float types hold these exactly, so a bf16 run errs only in its arithmetic.

@@ -50,7 +50,9 @@ impl Choice {
 /// Vision towers and importance matrices are GGUF files too.
 fn is_gguf_model(name: &str) -> bool {
     let name = name.to_lowercase();
-    name.ends_with(".gguf") && !name.contains("mmproj") && !name.ends_with("imatrix.gguf")
+    name.ends_with(".gguf")
+        && !gguf::projector::is_projector(&name)
+        && !name.ends_with("imatrix.gguf")
 }
 
 /// The file with the shortest name that ends in `tag`, unless two tie. So `Q4_K_M` prefers

@@ -172,7 +172,8 @@ fields! {
     Map<String, Value>, "an object", |value| value.as_object().cloned();
     f64, "a number", Value::as_f64;
     f32, "a number", |value| value.as_f64().map(|x| x as f32);
-    i64, "a whole number", |value| value.as_f64().filter(|x| x.fract() == 0.0).map(|x| x as i64);
+    i64, "a whole number",
+        |value| value.as_i64().or(value.as_f64().filter(|x| x.fract() == 0.0).map(|x| x as i64));
     usize, "a whole number from 0", |value| i64::parse(value)?.try_into().ok();
     Positive<usize>, "a whole number from 1 to 2^30",
         |value| usize::parse(value).filter(|size| (1..=1 << 30).contains(size)).map(Positive);

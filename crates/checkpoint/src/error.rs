@@ -27,6 +27,8 @@ pub enum CheckpointError {
     MissingFile(PathBuf),
     #[error("{0} has no tokenizer; use a copy with tokenizer.json, or a GGUF with a vocabulary")]
     NoTokenizer(PathBuf),
+    #[error("{0} needs a vision tower for images; if it has one, put its mmproj file beside it")]
+    NoProjector(PathBuf),
     #[error("cannot use {path}: {cause}")]
     Io { path: PathBuf, cause: io::Error },
     #[error("{0} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")]

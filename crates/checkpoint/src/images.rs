@@ -1,6 +1,51 @@
 //! How a model wants images prepared, and written into its prompt.
 
+use serde_json::Map;
 use volano_program::TokenId;
+
+use crate::{Checkpoint, CheckpointError, Config, FileFormat, gguf};
+
+const PROCESSOR: &str = "processor_config.json";
+const PREPROCESSOR: &str = "preprocessor_config.json";
+
+impl Checkpoint {
+    /// The file that holds its vision tower, if that is not the checkpoint itself: a GGUF's
+    /// `mmproj`. Its config has a `vision_config`, as a folder's does.
+    pub fn projector(&self) -> Result<Option<Self>, CheckpointError> {
+        let open =
+            || gguf::open_projector(&self.path, &self.config.require::<String>("model_type")?);
+        (self.format == FileFormat::Gguf).then(open).transpose()
+    }
+
+    /// The settings of its image processor, with the tokens that stand for images among them.
+    /// A GGUF records few of them, and random weights may have none.
+    pub fn processor(&self) -> Result<Config, CheckpointError> {
+        if self.format == FileFormat::Gguf {
+            return self.config.section("image_processor");
+        }
+        if self.random.is_some()
+            && [PROCESSOR, PREPROCESSOR].iter().all(|name| !self.path.join(name).exists())
+        {
+            return Ok(Config::new(&self.path, Map::new()));
+        }
+        // The newer file wins, as in transformers.
+        let whole = Config::read_optional(&self.path.join(PROCESSOR))?;
+        let own = match whole.raw("image_processor") {
+            Some(_) => whole.section("image_processor")?,
+            None => Config::read(&self.path.join(PREPROCESSOR))?,
+        };
+        let tokenizer = Config::read_optional(&self.path.join("tokenizer_config.json"))?;
+        let tokens = ["image_token", "boi_token", "eoi_token"].map(|key| {
+            (key, tokenizer.raw(key).map(|token| token.get("content").unwrap_or(token).clone()))
+        });
+        Ok(own.with_changes(&tokens.into_iter().collect()))
+    }
+}
+
+/// Whether [`Checkpoint::processor`] would read this file of a folder.
+pub(crate) fn is_processor_file(name: &str) -> bool {
+    [PROCESSOR, PREPROCESSOR].contains(&name)
+}
 
 /// What a model's processor does with an image.
 #[derive(Clone, Debug, PartialEq, Eq)]

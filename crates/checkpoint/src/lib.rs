@@ -192,6 +192,17 @@ impl Checkpoint {
         Ok(matrix.decode(0..matrix.rows)?)
     }
 
+    /// Reads a vector of 64-bit integers that must have this length.
+    pub fn integers(&self, name: &str, length: usize) -> Result<Vec<i64>, CheckpointError> {
+        let Tensor { file, start, shape, layout, .. } = &**self.tensor(name)?;
+        if shape != &[length] || !matches!(layout, Err(found) if found.name == "I64") {
+            let problem = format!("tensor {name} is not {length} integers of 64 bits");
+            return Err(CheckpointError::corrupt(&file.path, problem));
+        }
+        let bytes = file.read(*start, 8 * length as u64, &format!("tensor {name}"))?;
+        Ok(bytes.as_chunks().0.iter().map(|bytes| i64::from_le_bytes(*bytes)).collect())
+    }
+
     /// Whether two tensors are copies of each other. It reads both as far as they agree.
     pub fn are_copies(&self, first: &str, second: &str) -> Result<bool, CheckpointError> {
         Ok(self.tensor(first)?.is_copy_of(self.tensor(second)?)?)

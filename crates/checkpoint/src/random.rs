@@ -149,7 +149,10 @@ impl RandomWeights {
         let is = |ends: &[&str]| ends.iter().any(|end| module.ends_with(end));
         let format = if shape.len() > 2 { &self.format.experts } else { &self.format.usual };
         let is_table = is(&["embed_tokens", "embed_tokens_per_layer", "lm_head"]);
+        // Published checkpoints quantize neither these nor their routers.
+        let is_tower = ["visual.", "vision", "multi_modal"].iter().any(|part| name.contains(part));
         let encoding = match format.encoding {
+            Encoding::Grouped(_) if is_tower => Encoding::Float(Bf16),
             Encoding::Grouped(_) if is(&[".gate", "router", "router.proj", "expert_gate"]) => {
                 Encoding::Float(Bf16)
             }
@@ -173,7 +176,14 @@ impl RandomWeights {
         if name.ends_with("scale") {
             return Some(vec![1.0; count]);
         }
-        let deviation = if name.ends_with(".weight") { 1.0 } else { 0.01 };
+        if let Some((_, end @ ("min" | "max"))) = name.rsplit_once("put_") {
+            return Some(vec![if end == "min" { -8.0 } else { 8.0 }; count]);
+        }
+        let deviation = match shape {
+            [outputs, _, _, _, ..] => (*outputs as f32 / count as f32).sqrt(),
+            _ if name.ends_with(".weight") => 1.0,
+            _ => 0.01,
+        };
         Matrix::random(1, count, Encoding::Float(F32), deviation, seed(name)).decode(0..1).ok()
     }
 

@@ -1,37 +1,35 @@
-//! A program under construction, and the small steps that blocks are made of.
+//! A text model under construction.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use volano_checkpoint::{Checkpoint, Config};
-use volano_program::{
-    Activation, Embed, Matrix, Mix, Norm, Op, Permute, Program, ProgramBuilder, Project, Select,
-    Term, Value, Weights,
-};
+use volano_program::{Curve, Embed, Matrix, Norm, Op, Program, StandIn, Value};
 
-use crate::linear::{Stored, common_order};
-use crate::settings::Settings;
-use crate::{Model, ModelError, Result, families::Family, modules::Modules};
+use crate::graph::{Graph, Input};
+use crate::{Model, ModelError, Result, Vision, families::Family, modules::Modules};
+use crate::{blocks::Streams, linear::Stored, settings::Settings, towers};
 
 pub(crate) struct Decoder<'a> {
     pub family: Family,
     pub settings: Settings,
     pub modules: Modules<'a>,
-    pub program: ProgramBuilder,
-    /// The stream that runs through all layers.
+    pub graph: Graph,
+    /// What runs through all layers.
     pub residual: Value,
+    /// Set if the residual is several streams.
+    pub streams: Option<Streams>,
     /// The longest sequence that the model was trained for.
     pub context: usize,
     pub draft_head: Option<Result<Program, Arc<ModelError>>>,
+    vision: Option<Result<Vision, Arc<ModelError>>>,
     table: Matrix,
     head: Stored,
-    values: HashMap<(&'static str, usize), Value>,
 }
 
 /// What a block reads, and where its result goes.
 #[derive(Clone)]
 pub(crate) struct Branch {
-    /// Applied to the residual stream on the way in.
-    pub norm: Norm,
+    pub input: Input,
     /// If this is the residual stream, the result is added to it.
     pub output: Value,
 }
@@ -43,29 +41,33 @@ impl<'a> Decoder<'a> {
         let mut modules = Modules::new(checkpoint, epsilon as f32);
         let tied = config.flag("tie_word_embeddings")?;
         let (table, head) = modules.table_and_head([settings.vocabulary, settings.width], tied)?;
-        let mut program = ProgramBuilder::default();
-        let residual = program.value(settings.width);
-        let (context, values) = (config.size("max_position_embeddings")?, HashMap::new());
+        let mut graph = Graph::default();
         Ok(Self {
             family,
             settings,
             modules,
-            program,
-            residual,
-            context,
+            residual: graph.own_value(settings.width),
+            graph,
+            streams: None,
+            context: config.size("max_position_embeddings")?,
             draft_head: None,
+            vision: family.tower.and_then(|tower| towers::build(checkpoint, config, tower)),
             table,
             head,
-            values,
         })
     }
 
     /// An empty program over other `modules`, with the same embedding table and output head.
     pub fn beside(&self, modules: Modules<'a>) -> Self {
-        let mut program = ProgramBuilder::default();
-        let residual = program.value(self.settings.width);
-        let (table, head, values) = (self.table.clone(), self.head.clone(), HashMap::new());
-        Self { modules, program, residual, draft_head: None, table, head, values, ..*self }
+        let mut graph = Graph::default();
+        let residual = graph.own_value(self.settings.width);
+        let (table, head) = (self.table.clone(), self.head.clone());
+        Self { modules, graph, residual, draft_head: None, vision: None, table, head, ..*self }
+    }
+
+    /// The model's tower, if it has one that works. Without it, ops are those for text alone.
+    pub fn vision(&self) -> Option<&Vision> {
+        self.vision.as_ref()?.as_ref().ok()
     }
 
     /// Fills the residual stream.
@@ -74,12 +76,15 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn embed_into(&mut self, output: Value, scale: f32) {
-        self.program.push(Op::Embed(Embed { table: self.table.clone(), scale, output }));
+        self.graph.push(Op::Embed(Embed { table: self.table.clone(), scale, output }));
     }
 
-    /// A value that all layers share for one purpose.
-    pub fn value(&mut self, purpose: &'static str, width: usize) -> Value {
-        *self.values.entry((purpose, width)).or_insert_with(|| self.program.value(width))
+    /// A tower's outputs after the first are added to the results of the first layers, one each.
+    pub fn add_image_features(&mut self, layer: usize) {
+        if self.vision().is_some_and(|vision| layer + 1 < vision.tower.outputs().len()) {
+            let (start, output) = ((layer + 1) * self.settings.width, self.residual);
+            self.graph.push(Op::StandIn(StandIn { start, output, accumulate: true }));
+        }
     }
 
     /// One of a layer's norms of the residual stream.
@@ -89,87 +94,31 @@ impl<'a> Decoder<'a> {
 
     /// The usual branch, which reads through this norm and adds to the residual stream.
     pub fn branch(&mut self, layer: usize, norm: &str) -> Result<Branch> {
-        Ok(Branch { norm: self.norm(layer, norm)?, output: self.residual })
-    }
-
-    /// Projects the residual stream by each of `parts`, into the value for this `purpose`.
-    pub fn read(
-        &mut self,
-        norm: Option<Norm>,
-        parts: Vec<Stored>,
-        purpose: &'static str,
-    ) -> Result<Value> {
-        let output = self.value(purpose, parts.iter().map(|part| part.linear.matrix.rows).sum());
-        let op = self.projection(self.residual, norm, parts, output)?;
-        self.program.push(Op::Project(op));
-        Ok(output)
-    }
-
-    /// Projects the residual stream by two layers, and joins them by an activation.
-    pub fn read_gated(
-        &mut self,
-        norm: Norm,
-        [gate, up]: [Stored; 2],
-        activation: Activation,
-    ) -> Result<Value> {
-        let output = self.value("gated", up.linear.matrix.rows);
-        let op =
-            self.projection(self.residual, Some(norm), vec![gate.clone(), up.clone()], output)?;
-        let weights = Weights::Gated { gate: gate.linear, up: up.linear, activation };
-        self.program.push(Op::Project(Project { weights, ..op }));
-        Ok(output)
+        let input = Input { value: self.residual, norm: Some(self.norm(layer, norm)?) };
+        Ok(Branch { input, output: self.residual })
     }
 
     /// Projects a block's result into the `output` of its [`Branch`].
     pub fn write(&mut self, input: Value, weights: Stored, output: Value) -> Result<()> {
-        let op = self.projection(input, None, vec![weights], output)?;
-        self.program.push(Op::Project(Project { accumulate: output == self.residual, ..op }));
-        Ok(())
+        self.graph.project_into(input, weights, output, output == self.residual)
     }
 
-    /// `output = scale * (norm(a) + norm(b))`.
-    pub fn mix(&mut self, terms: [(Value, Option<Norm>); 2], scale: f32, output: Value) {
-        let terms = terms.map(|(input, norm)| Term { input, norm, scale });
-        self.program.push(Op::Mix(Mix { terms, output }));
-    }
-
-    /// Appends the final norm and the head.
+    /// Appends the final norm, or what stands for it among streams, and the head.
     pub fn predict(&mut self, cap: Option<f32>) -> Result<()> {
-        let selected = self.program.value(self.settings.width);
-        let logits = self.program.value(self.settings.vocabulary);
-        self.program.push(Op::Select(Select { input: self.residual, output: selected }));
-        let norm = self.modules.norm("norm", self.settings.width)?;
-        let head = self.projection(selected, Some(norm), vec![self.head.clone()], logits)?;
-        self.program
-            .push(Op::Project(Project { curve: cap.map(volano_program::Curve::Cap), ..head }));
-        Ok(())
+        let value = self.graph.select(self.residual);
+        let input = match self.streams {
+            Some(streams) => self.last_blend(streams, value)?.into(),
+            None => Input { value, norm: Some(self.modules.norm("norm", self.settings.width)?) },
+        };
+        let (head, cap) = (vec![self.head.clone()], cap.map(Curve::Cap));
+        self.graph.project_curved(input, head, cap, "logits").map(drop)
     }
 
     /// Ends the model's program.
     pub fn finish(mut self, config: &Config) -> Result<Model> {
         self.predict(config.positive("final_logit_softcapping")?.map(|cap: f64| cap as f32))?;
-        let Self { family, context, draft_head, .. } = self;
-        let (parameters, program) = (self.modules.finish()?, self.program.finish()?);
-        Ok(Model { program, draft_head, vision: None, family: family.name, context, parameters })
-    }
-
-    /// If the weights' columns are out of order, this first puts the input in the same order.
-    fn projection(
-        &mut self,
-        mut input: Value,
-        mut norm: Option<Norm>,
-        parts: Vec<Stored>,
-        output: Value,
-    ) -> Result<Project> {
-        if let Some(order) = common_order(&parts)? {
-            if let Some(norm) = &mut norm {
-                norm.weight = order.iter().map(|&index| norm.weight[index as usize]).collect();
-            }
-            let permuted = self.value("permuted", order.len());
-            self.program.push(Op::Permute(Permute { input, order, output: permuted }));
-            input = permuted;
-        }
-        let weights = Weights::Stacked(parts.into_iter().map(|part| part.linear).collect());
-        Ok(Project { norm, ..Project::new(input, weights, output) })
+        let Self { family, context, draft_head, vision, .. } = self;
+        let (parameters, program) = (self.modules.finish()?, self.graph.program.finish()?);
+        Ok(Model { program, draft_head, vision, family: family.name, context, parameters })
     }
 }

@@ -3,10 +3,12 @@
 mod blocks;
 mod decoder;
 mod families;
+mod graph;
 mod linear;
 mod modules;
 mod rotary;
 mod settings;
+mod towers;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -50,14 +52,16 @@ pub enum ModelError {
         "{path} has the tensor {tensor}, which its config leaves no place for; check the config"
     )]
     UnusedTensor { path: PathBuf, tensor: String },
-    #[error("the experts beside {0} differ in type; use a copy in which a layer's are all alike")]
-    MixedExperts(String),
+    #[error("the experts or shards beside {0} differ in type; use a copy with one type for all")]
+    MixedParts(String),
+    #[error("{0} lies above the maximum beside it; download the model again")]
+    EmptyRange(String),
     #[error(
         "{0} has its columns in an order that Volano cannot apply there; use a copy that was \
          quantized without act-order"
     )]
     ColumnOrder(String),
-    #[error("{0} is quantized along its outputs; use the MXFP4 or the unquantized model")]
+    #[error("{0} is quantized along its outputs; use a GGUF, MXFP4 or unquantized copy")]
     Transposed(String),
     #[error("{0} is quantized in blocks that span its two inputs; use a copy with smaller blocks")]
     Inseparable(String),

@@ -2,8 +2,9 @@
 
 use std::{ops::Range, sync::Arc};
 
+use volano_checkpoint::CheckpointError;
 use volano_checkpoint::view::{self, Runs};
-use volano_program::Linear;
+use volano_program::{Linear, Matrix};
 
 use crate::{ModelError, Result};
 
@@ -17,6 +18,27 @@ pub(crate) struct Stored {
 }
 
 impl Stored {
+    /// One without a bias, whose columns are in order.
+    pub fn new(name: &str, matrix: Matrix) -> Self {
+        Self { name: name.to_owned(), linear: matrix.into(), order: None }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.linear.matrix.rows
+    }
+
+    /// Reads all the weights, which suits only small layers.
+    pub fn decode(self) -> Result<Vec<f32>> {
+        let matrix = self.in_order()?.matrix;
+        Ok(matrix.decode(0..matrix.rows).map_err(CheckpointError::from)?)
+    }
+
+    /// For a tensor of `count` matrices that each have a row for each input.
+    pub fn transposed(self, count: usize) -> Result<Self> {
+        let matrix = view::transpose_each(&self.linear.matrix, count);
+        Ok(Self::new(&self.name, matrix.ok_or_else(|| ModelError::Transposed(self.name.clone()))?))
+    }
+
     /// The rows that lie `within` each `period`.
     pub fn select(&self, within: Range<usize>, period: usize) -> Self {
         let runs = Runs { within, period };
@@ -39,7 +61,7 @@ impl Stored {
         let (name, order) = (parts[0].name.clone(), common_order(parts)?);
         let matrices: Vec<_> = parts.iter().map(|part| part.linear.matrix.clone()).collect();
         let matrix =
-            view::concatenate(&matrices).ok_or_else(|| ModelError::MixedExperts(name.clone()))?;
+            view::concatenate(&matrices).ok_or_else(|| ModelError::MixedParts(name.clone()))?;
         let biases: Option<Vec<_>> = parts.iter().map(|part| part.linear.bias.clone()).collect();
         Ok(Self { name, linear: Linear { matrix, bias: biases.map(|all| all.concat()) }, order })
     }

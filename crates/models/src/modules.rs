@@ -1,6 +1,6 @@
 //! Takes a checkpoint's tensors by module name, and notices any that are left over.
 //!
-//! Names start below the text model, as in `layers.0.mlp.up_proj`.
+//! Names start below the text model, its draft head or its tower, as in `layers.0.mlp.up_proj`.
 
 use std::collections::HashSet;
 
@@ -28,7 +28,7 @@ const OTHER_MODULES: [&str; 7] = [
 
 pub(crate) struct Modules<'a> {
     checkpoint: &'a Checkpoint,
-    root: &'static str,
+    root: &'a str,
     head: &'static str,
     pub epsilon: f32,
     /// Added to the weights of a [`Self::norm`].
@@ -40,17 +40,28 @@ pub(crate) struct Modules<'a> {
 
 impl<'a> Modules<'a> {
     pub fn new(checkpoint: &'a Checkpoint, epsilon: f32) -> Self {
-        let nested =
-            NESTED.iter().find(|[root, _]| checkpoint.contains(&format!("{root}norm.weight")));
+        let has = |root| {
+            ["norm", "embed_tokens"]
+                .iter()
+                .any(|own| checkpoint.contains(&format!("{root}{own}.weight")))
+        };
+        let nested = NESTED.iter().find(|[root, _]| has(root));
         let &[root, head] = nested.unwrap_or(&["model.", "lm_head.weight"]);
         let (taken, skipped) = Default::default();
         Self { checkpoint, root, head, epsilon, norm_offset: 0.0, taken, skipped, parameters: 0 }
     }
 
+    /// The modules that hold a tensor called `marker`, wherever the checkpoint has put them.
+    pub fn around(checkpoint: &'a Checkpoint, marker: &str, usual: &'a str, epsilon: f32) -> Self {
+        Self {
+            root: root_of(checkpoint, marker).unwrap_or(usual),
+            ..Self::new(checkpoint, epsilon)
+        }
+    }
+
     /// The modules of the checkpoint's head for further tokens, if it has one.
     pub fn of_draft_head(&self) -> Option<Self> {
-        let mut roots = ["mtp.", "model.mtp.", "language_model.mtp."].into_iter();
-        let root = roots.find(|root| self.checkpoint.contains(&format!("{root}fc.weight")))?;
+        let root = root_of(self.checkpoint, "pre_fc_norm_hidden.weight")?;
         let (taken, skipped) = Default::default();
         Some(Self { root, taken, skipped, parameters: 0, ..*self })
     }
@@ -91,15 +102,46 @@ impl<'a> Modules<'a> {
         Ok(Norm { weight, epsilon: self.epsilon })
     }
 
-    /// A factor that is no parameter, and that is one if the checkpoint lacks it.
+    pub fn weightless_norm(&self, width: usize) -> Norm {
+        Norm { weight: vec![1.0; width], epsilon: self.epsilon }
+    }
+
+    /// The taps of each channel of a convolution over positions.
+    pub fn convolution(&mut self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {
+        let name = format!("{module}.weight");
+        // GGUF and MLX move the axis of length one, which leaves the order as it is.
+        let shape: &[usize] = match self.shape(&name) {
+            Some([_, _]) => &[channels, taps],
+            Some([_, _, 1]) => &[channels, taps, 1],
+            _ => &[channels, 1, taps],
+        };
+        self.values(&name, shape)
+    }
+
+    /// Reads a vector of any length, and leaves it to be taken.
+    pub fn peek(&self, name: &str) -> Result<Vec<f32>> {
+        let length = self.shape(name).and_then(<[_]>::first).map_or(1, |&length| length);
+        Ok(self.checkpoint.vector(&self.full_name(name), length)?)
+    }
+
+    /// One number, which is no parameter.
+    pub fn scalar(&mut self, name: &str) -> Result<f32> {
+        let shape: &[usize] = if self.shape(name) == Some(&[]) { &[] } else { &[1] };
+        self.taken.insert(self.full_name(name));
+        Ok(self.checkpoint.values(&self.full_name(name), shape)?[0])
+    }
+
+    /// A [`Self::scalar`] that is one if the checkpoint lacks it.
     pub fn factor(&mut self, name: &str) -> Result<f32> {
+        if self.shape(name).is_some() { self.scalar(name) } else { Ok(1.0) }
+    }
+
+    /// Whole numbers, which are no parameters, if the checkpoint has them.
+    pub fn integers(&mut self, name: &str, length: usize) -> Result<Option<Vec<i64>>> {
         let name = self.full_name(name);
         self.taken.insert(name.clone());
-        Ok(if self.checkpoint.contains(&name) {
-            self.checkpoint.values(&name, &[1])?[0]
-        } else {
-            1.0
-        })
+        let is_stored = self.checkpoint.contains(&name);
+        Ok(is_stored.then(|| self.checkpoint.integers(&name, length)).transpose()?)
     }
 
     /// A GGUF file's own rotary scaling, with one divisor for each frequency.
@@ -137,22 +179,33 @@ impl<'a> Modules<'a> {
     /// Counts the parameters. A tensor that nothing took means that the model computes something
     /// that the program lacks.
     pub fn finish(self) -> Result<usize> {
-        match self.checkpoint.tensor_names().find(|name| !self.knows(name)) {
+        self.refuse_unused(|name| {
+            let outermost =
+                name.split('.').find(|part| !["model", "language_model"].contains(part));
+            outermost.is_none_or(|module| !OTHER_MODULES.contains(&module))
+        })?;
+        Ok(self.parameters)
+    }
+
+    /// The same check for one part of a checkpoint, such as its tower.
+    pub fn finish_own(self) -> Result<()> {
+        self.refuse_unused(|name| name.starts_with(self.root))
+    }
+
+    fn refuse_unused(&self, is_own: impl Fn(&str) -> bool) -> Result<()> {
+        let knows = |name: &str| {
+            self.taken.contains(name)
+                || self.skipped.iter().any(|module| name.starts_with(module))
+                // Old checkpoints store these, which follow from the config.
+                || [".inv_freq", ".position_ids"].iter().any(|end| name.ends_with(end))
+        };
+        match self.checkpoint.tensor_names().find(|name| is_own(name) && !knows(name)) {
             Some(tensor) => Err(ModelError::UnusedTensor {
                 path: self.checkpoint.path().to_owned(),
                 tensor: tensor.to_owned(),
             }),
-            None => Ok(self.parameters),
+            None => Ok(()),
         }
-    }
-
-    fn knows(&self, name: &str) -> bool {
-        let outermost = name.split('.').find(|part| !["model", "language_model"].contains(part));
-        self.taken.contains(name)
-            || outermost.is_some_and(|module| OTHER_MODULES.contains(&module))
-            || self.skipped.iter().any(|module| name.starts_with(module))
-            // Old checkpoints store the rotary frequencies, which follow from the config.
-            || name.ends_with(".inv_freq")
     }
 
     fn stored(&mut self, name: String, shape: &[usize]) -> Result<Stored> {
@@ -170,4 +223,9 @@ impl<'a> Modules<'a> {
     fn full_name(&self, name: &str) -> String {
         format!("{}{name}", self.root)
     }
+}
+
+fn root_of<'a>(checkpoint: &'a Checkpoint, marker: &str) -> Option<&'a str> {
+    let mut roots = checkpoint.tensor_names().filter_map(|name| name.strip_suffix(marker));
+    roots.find(|root| root.is_empty() || root.ends_with('.'))
 }

@@ -15,9 +15,9 @@ impl Decoder<'_> {
         for key in LAYER_TYPES {
             scaling.refuse_unless(key, &Value::Null)?;
         }
-        // Text has the same position in all sections, so they matter only to images.
-        if !self.family.understands.contains(&"mrope_section") {
-            scaling.refuse_unless("mrope_section", &Value::Null)?;
+        let has_sections = self.family.understands.contains(&SECTIONS);
+        if !has_sections {
+            scaling.refuse_unless(SECTIONS, &Value::Null)?;
         }
         let kind = Kind::of(&scaling)?;
         let proportional = matches!(kind, Kind::Proportional);
@@ -60,8 +60,28 @@ impl Decoder<'_> {
             let expected = "such that every frequency is finite";
             return Err(config.invalid("rope_scaling", expected).into());
         }
-        Ok(Rotary { magnitude, ..Rotary::new(frequencies.into()) })
+        let mut rotary = Rotary { magnitude, ..Rotary::new(frequencies.into()) };
+        // Text has the same position on all axes, so they matter only to images.
+        if has_sections && self.vision().is_some() {
+            let holder = if scaling.raw(SECTIONS).is_some() { &scaling } else { config };
+            rotary.axes = interleaved_axes(holder, rotary.frequencies.len())?.into();
+        }
+        Ok(rotary)
     }
+}
+
+/// Time, row and column take turns, until the last two have had their shares of the frequencies.
+fn interleaved_axes(holder: &Config, frequencies: usize) -> Result<Vec<u8>> {
+    let shares: Vec<usize> = holder.require(SECTIONS)?;
+    if shares.len() < 3 {
+        return Err(holder.invalid(SECTIONS, "a list of three counts").into());
+    }
+    Ok((0..frequencies).map(|i| if i / 3 < shares[i % 3] { (i % 3) as u8 } else { 0 }).collect())
+}
+
+/// The plain frequencies for this many elements.
+pub(crate) fn frequencies(base: f64, width: usize) -> Vec<f32> {
+    Unscaled { base, width, context: 0.0 }.frequencies().collect()
 }
 
 /// Checks the rotary type of the whole model, and of each type of layer that has its own.
@@ -102,6 +122,7 @@ impl Kind {
 }
 
 pub(crate) const LAYER_TYPES: [&str; 2] = ["full_attention", "sliding_attention"];
+const SECTIONS: &str = "mrope_section";
 const PARTIAL: &str = "partial_rotary_factor";
 
 /// How many of a head's elements are turned.

@@ -6,7 +6,9 @@ use volano_checkpoint::{CheckpointError, Config};
 use crate::Result;
 
 /// More layers than this is a damaged config.
-const MAX_LAYERS: usize = 1024;
+pub(crate) const MAX_LAYERS: usize = 1024;
+/// So is a wider head than this.
+pub(crate) const MAX_HEAD_WIDTH: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
@@ -17,12 +19,7 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub fn read(config: &Config) -> Result<Self> {
-        let layers = config.size("num_hidden_layers")?;
-        if layers > MAX_LAYERS {
-            return Err(config
-                .invalid("num_hidden_layers", format!("at most {MAX_LAYERS}"))
-                .into());
-        }
+        let layers = size_up_to(config, "num_hidden_layers", MAX_LAYERS)?;
         let (vocabulary, width) = (config.size("vocab_size")?, config.size("hidden_size")?);
         Ok(Self { vocabulary, width, layers })
     }
@@ -59,6 +56,13 @@ impl Settings {
         let usual = |layer| usual(layer) && config.raw(key).is_some();
         let slides = self.layers_of_kind(config, "sliding_attention", usual)?;
         slides.iter().map(|slides| Ok(slides.then(|| config.size(key)).transpose()?)).collect()
+    }
+}
+
+pub(crate) fn size_up_to(config: &Config, key: &str, most: usize) -> Result<usize> {
+    match config.size(key)? {
+        size if size <= most => Ok(size),
+        _ => Err(config.invalid(key, format!("at most {most}")).into()),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod header;
+pub(crate) mod projector;
 mod text;
 mod translate;
 
@@ -9,14 +10,45 @@ use std::{path::Path, sync::Arc};
 
 use crate::file::ModelFile;
 use crate::tensor::{Tensor, Tensors};
-use crate::{Checkpoint, CheckpointError, FileFormat};
+use crate::{Checkpoint, CheckpointError, Config, FileFormat};
 pub(crate) use blocks::types;
-use header::Header;
+use header::{Header, TensorEntry};
 pub(crate) use text::text;
-use translate::Translator;
+use translate::{Projector, Translator};
+
+/// The one setting of the tokenizer that a model's arithmetic may depend on.
+const PAD_KEY: &str = "tokenizer.ggml.padding_token_id";
+
+/// A file, or one part of it.
+type Part = (Arc<ModelFile>, Header);
 
 /// Any part of a split file opens all of it.
 pub(crate) fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
+    let files = read_parts(path)?;
+    let translator = Translator::new(&files[0].1.metadata)?;
+    let tensors = tensors(&files, |name| translator.tensor(name))?;
+    Ok(checkpoint(&files, translator.config(&files[0].0.path, &entries(&files))?, tensors))
+}
+
+/// Opens the vision tower that goes with the file at `model`, which is of this `family`.
+pub(crate) fn open_projector(model: &Path, family: &str) -> Result<Checkpoint, CheckpointError> {
+    let files = read_parts(&projector::find(model)?)?;
+    let entries = entries(&files);
+    let translator = Projector::new(&files[0].1.metadata, &entries, family)?;
+    let tensors = tensors(&files, |name| Ok((translator.tensor(name), None)))?;
+    Ok(checkpoint(&files, translator.config(&files[0].0.path)?, tensors))
+}
+
+fn checkpoint(files: &[Part], config: Config, tensors: Tensors) -> Checkpoint {
+    let path = files[0].0.path.clone();
+    Checkpoint { path, format: FileFormat::Gguf, config, tensors, random: None }
+}
+
+fn entries(files: &[Part]) -> Vec<&TensorEntry> {
+    files.iter().flat_map(|(_, header)| &header.tensors).collect()
+}
+
+fn read_parts(path: &Path) -> Result<Vec<Part>, CheckpointError> {
     let paths = match path.file_name().and_then(|name| name.to_str()) {
         Some(name) => parts(name).iter().map(|part| path.with_file_name(part)).collect(),
         None => vec![path.to_owned()],
@@ -24,7 +56,7 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
     let mut files = Vec::new();
     for (index, path) in paths.iter().enumerate() {
         let file = ModelFile::open(path)?;
-        let header = Header::read(&file, |key| !key.starts_with("tokenizer."))?;
+        let header = Header::read(&file, |key| !key.starts_with("tokenizer.") || key == PAD_KEY)?;
         // A file that was merged from parts keeps a count of zero.
         let count = header.metadata.get::<usize>("split.count")?.unwrap_or(0).max(1);
         let number = header.metadata.get::<usize>("split.no")?.unwrap_or(0);
@@ -35,12 +67,18 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
         }
         files.push((Arc::new(file), header));
     }
+    Ok(files)
+}
 
-    let translator = Translator::new(&files[0].1.metadata)?;
+/// `rename` also gives the run of rows that the converter interleaved, if it did.
+fn tensors(
+    files: &[Part],
+    rename: impl Fn(&str) -> Result<(String, Option<usize>), CheckpointError>,
+) -> Result<Tensors, CheckpointError> {
     let mut tensors = Tensors::new();
-    for (file, header) in &files {
+    for (file, header) in files {
         for entry in &header.tensors {
-            let (name, interleaved) = translator.tensor(&entry.name)?;
+            let (name, interleaved) = rename(&entry.name)?;
             let tensor = Tensor {
                 name: entry.name.clone(),
                 file: file.clone(),
@@ -52,15 +90,7 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
             tensor.add_to(&mut tensors, name)?;
         }
     }
-    let entries: Vec<_> = files.iter().flat_map(|(_, header)| &header.tensors).collect();
-    let config = translator.config(&paths[0], &entries)?;
-    Ok(Checkpoint {
-        path: paths[0].clone(),
-        format: FileFormat::Gguf,
-        config,
-        tensors,
-        random: None,
-    })
+    Ok(tensors)
 }
 
 /// The names of all the parts of the file that `name` is one of. There is at least one.

@@ -3,9 +3,12 @@
 mod cache;
 mod client;
 
-use std::{env, fs, path::PathBuf};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
 
-use crate::{CheckpointError, Config, choice::Choice, folder, gguf};
+use crate::{CheckpointError, Config, choice::Choice, folder, gguf, images};
 use cache::{Cache, Revision};
 use client::Client;
 
@@ -93,12 +96,26 @@ impl Hub {
     ) -> Result<PathBuf, CheckpointError> {
         let (repo, tag) = parse_name(model).ok_or(CheckpointError::NotFound(model.into()))?;
         let cache = Cache::new(&self.cache, repo);
+        let client = Client::new(self, repo);
+        let mut download = |revision: &Revision, name: &str| {
+            cache.fill(revision, name, |partial, size| {
+                client.download(&revision.commit, name, size, partial, &mut progress)
+            })
+        };
         let cached = cache.main().and_then(|revision| {
             let path = gather(&cache, &revision, repo, tag, |name| cache.check(&revision, name));
-            Some((path.ok()?, revision.listed))
+            Some((path.ok()?, revision))
         });
         match cached {
-            Some((path, listed)) if listed || self.offline => return Ok(path),
+            Some((path, _)) if self.offline => return Ok(path),
+            Some((path, revision)) if revision.listed => {
+                // It runs text without these, and says what it lacks to whoever sends an image.
+                let mut missing = image_files(&cache, &revision, &path).into_iter();
+                let _ = missing.try_for_each(|name| {
+                    cache.check(&revision, &name).or_else(|_| download(&revision, &name))
+                });
+                return Ok(path);
+            }
             None if self.offline => {
                 let (model, cache) = (model.to_owned(), self.cache.clone());
                 return Err(HubError::Offline { model, cache }.into());
@@ -107,15 +124,12 @@ impl Hub {
         }
 
         // A snapshot without a listing may lack optional files, so it serves only as a last resort.
-        let client = Client::new(self, repo);
         let revision = match client.main() {
             Ok(revision) => revision,
             Err(error) => return cached.map(|(path, _)| path).ok_or(error.into()),
         };
         let path = gather(&cache, &revision, repo, tag, |name| {
-            cache.fill(&revision, name, |partial, size| {
-                client.download(&revision.commit, name, size, partial, &mut progress)
-            })?;
+            download(&revision, name)?;
             // A config that is refused should not cost a download of the weights.
             if name == folder::CONFIG {
                 accept(&folder::read_config(&cache.snapshot(&revision))?.0)?;
@@ -123,6 +137,9 @@ impl Hub {
             Ok(())
         })?;
         cache.set_main(&revision)?;
+        image_files(&cache, &revision, &path)
+            .iter()
+            .try_for_each(|name| download(&revision, name))?;
         Ok(path)
     }
 }
@@ -150,6 +167,19 @@ fn gather(
     let text = names.iter().filter(|name| folder::is_text_file(name));
     text.chain(&weights).try_for_each(|name| obtain(name))?;
     Ok(snapshot)
+}
+
+/// What the model at `path` needs for images, beyond what it needs for text.
+fn image_files(cache: &Cache, revision: &Revision, path: &Path) -> Vec<String> {
+    let (snapshot, names) = (cache.snapshot(revision), revision.files.keys());
+    if path == snapshot {
+        return names.filter(|name| images::is_processor_file(name)).cloned().collect();
+    }
+    let projector = gguf::projector::folders(path).find_map(|folder| {
+        let inside = names.clone().filter(|name| snapshot.join(name).parent() == Some(folder));
+        gguf::projector::choose(&path.to_string_lossy(), &Vec::from_iter(inside.cloned())).cloned()
+    });
+    projector.into_iter().collect()
 }
 
 /// Whether this could name a model on the hub.

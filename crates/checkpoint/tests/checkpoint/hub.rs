@@ -88,7 +88,7 @@ fn a_tag_chooses_its_file_and_no_tag_a_usual_one() {
             Vec::from_iter(expected.iter().map(|name| format!("{name}@0")))
         );
     };
-    chosen("org/repo:F16", &["m.f16.gguf"]);
+    chosen("org/repo:F16", &["m.f16.gguf", "mmproj-F16.gguf"]);
     chosen(
         "org/repo:q8_0",
         &["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"],
@@ -97,6 +97,35 @@ fn a_tag_chooses_its_file_and_no_tag_a_usual_one() {
     chosen("org/repo:m-UD-Q4_K_M.gguf", &["m-UD-Q4_K_M.gguf"]);
     assert_says(fetch(&mock, "org/repo:Q6_K"), &["Q6_K", "m-BF16.gguf"]);
     assert_says(fetch(&ggufs(&["a-Q8_0.gguf", "b-Q8_0.gguf"]), "org/repo"), &["a-Q8_0", "b-Q8_0"]);
+}
+
+#[test]
+fn a_gguf_comes_with_its_own_tower_in_the_best_type() {
+    let (nested, big) = ("Q8_0/m-Q8_0.gguf", "m-27b-Q8_0.gguf");
+    for (model, wanted, others) in [
+        (nested, "mmproj-BF16.gguf", ["mmproj-F16.gguf", "mmproj-F32.gguf"]),
+        (big, "m-27b.mmproj-Q8_0.gguf", ["mmproj-m-4b-f16.gguf", "mmproj-model-f16.gguf"]),
+        (big, "mmproj-model-f32.gguf", ["mmproj-m-4b-f16.gguf", "more/mmproj-f16.gguf"]),
+        (big, "mmproj-base-f16.gguf", ["mmproj-base-Q8_0.gguf", "imatrix.gguf"]),
+    ] {
+        let mock = ggufs(&[model, wanted, others[0], others[1]]);
+        fetch(&mock, "org/repo").unwrap();
+        assert_eq!(mock.downloads(), [model, wanted].map(|name| format!("{name}@0")));
+    }
+}
+
+#[test]
+fn a_cached_model_serves_without_its_files_for_images_and_gets_them_when_it_can() {
+    let names = ["config.json", "model.safetensors", "preprocessor_config.json"];
+    let mut mock = MockHub::new(&names.map(|name| (name, &b"{}"[..])));
+    mock.state().failing = Some("preprocessor");
+    assert_says(fetch(&mock, "org/repo"), &["preprocessor_config.json"]);
+    let processor = fetch(&mock, "org/repo").unwrap().join(names[2]);
+    mock.state().failing = None;
+    mock.hub.offline = true;
+    assert!(fetch(&mock, "org/repo").is_ok() && !processor.exists());
+    mock.hub.offline = false;
+    assert!(fetch(&mock, "org/repo").is_ok() && processor.exists());
 }
 
 #[test]

@@ -1,13 +1,11 @@
 //! Attention, with its projections.
 
 use volano_checkpoint::Config;
-use volano_program::{Attention, Keys, Norm, Op, Rotary};
+use volano_program::{Attention, Indexer, Keys, Op, PAGE_TOKENS, Rotary};
 
-use crate::Result;
 use crate::decoder::{Branch, Decoder};
-
-/// A wider head than this is a damaged config.
-const MAX_HEAD_WIDTH: usize = 1024;
+use crate::settings::{MAX_HEAD_WIDTH, size_up_to};
+use crate::{Result, linear::Stored};
 
 /// What differs between families, and between their layers.
 #[derive(Clone)]
@@ -28,6 +26,32 @@ pub(crate) struct AttentionOptions {
     pub sinks: bool,
     /// Whether each head of `q_proj` is followed by a gate for its output.
     pub gated: bool,
+    /// Whether the tokens of an image see each other both ways.
+    pub both_ways: bool,
+    pub indexer: Option<IndexerOptions>,
+}
+
+/// The sizes of an [`Indexer`].
+#[derive(Clone, Copy)]
+pub(crate) struct IndexerOptions {
+    heads: usize,
+    width: usize,
+    block: usize,
+    kept: usize,
+}
+
+impl IndexerOptions {
+    pub fn read(config: &Config) -> Result<Self> {
+        config.refuse_unless("indexer_kv_heads", &1.into())?;
+        let (block, budget) =
+            (config.size("indexer_compress_ratio")?, config.size("indexer_budget")?);
+        if !PAGE_TOKENS.is_multiple_of(block) || !budget.is_multiple_of(block) {
+            let expected = format!("a divisor of {PAGE_TOKENS} and of the budget of {budget}");
+            return Err(config.invalid("indexer_compress_ratio", expected).into());
+        }
+        let width = size_up_to(config, "indexer_head_dim", MAX_HEAD_WIDTH)?;
+        Ok(Self { heads: config.size("indexer_n_heads")?, width, block, kept: budget / block })
+    }
 }
 
 impl Decoder<'_> {
@@ -60,6 +84,8 @@ impl Decoder<'_> {
             value_norm: false,
             sinks: false,
             gated: false,
+            both_ways: false,
+            indexer: None,
         })
     }
 
@@ -87,11 +113,13 @@ impl Decoder<'_> {
         parts.extend(has_cache.then(|| projection("k_proj", kv_heads)).transpose()?);
         parts.extend((keys == Keys::Own).then(|| projection("v_proj", kv_heads)).transpose()?);
         parts.extend(gates);
-        let input = self.read(Some(branch.norm), parts, "projected")?;
+        let indexer =
+            options.indexer.map(|sizes| self.indexer(&name("indexer"), sizes, &mut parts));
+        let input = self.graph.project(branch.input, parts, "projected")?;
 
-        let output = self.value("attended", heads * head_width);
+        let output = self.graph.value("attended", heads * head_width);
         let modules = &mut self.modules;
-        let weightless = Norm { weight: vec![1.0; head_width], epsilon: modules.epsilon };
+        let weightless = modules.weightless_norm(head_width);
         let mut norm = |module| modules.norm(&name(module), head_width);
         let attention = Attention {
             keys,
@@ -102,9 +130,11 @@ impl Decoder<'_> {
             window: options.window,
             sinks: options.sinks.then(|| modules.values(&name("sinks"), &[heads])).transpose()?,
             gated,
+            both_ways: options.both_ways,
+            indexer: indexer.transpose()?,
             ..Attention::new(input, output, heads, kv_heads, head_width, options.rotary.clone())
         };
-        let index = self.program.push(Op::Attention(attention));
+        let index = self.graph.push(Op::Attention(attention));
         if !has_cache {
             for module in ["k_proj", "v_proj", "k_norm"] {
                 modules.skip(&name(module));
@@ -115,5 +145,30 @@ impl Decoder<'_> {
         let weights = modules.linear(&name("o_proj"), &shape, options.output_bias)?;
         self.write(output, weights, branch.output)?;
         Ok(index)
+    }
+
+    /// Appends its projections to `parts`. A GGUF stores those of the queries and the key apart.
+    fn indexer(
+        &mut self,
+        module: &str,
+        sizes: IndexerOptions,
+        parts: &mut Vec<Stored>,
+    ) -> Result<Indexer> {
+        let (IndexerOptions { heads, width, block, kept }, modules) = (sizes, &mut self.modules);
+        let name = |part: &str| format!("{module}.{part}");
+        let stored: &[_] = match modules.has(&name("q_proj")) {
+            true => &[("q_proj", heads), ("k_proj", 1)],
+            false => &[("index_qk_proj", heads + 1)],
+        };
+        for (part, heads) in stored {
+            parts.push(modules.linear(
+                &name(part),
+                &[heads * width, self.settings.width],
+                false,
+            )?);
+        }
+        let query_norm = modules.norm(&name("q_layernorm"), width)?;
+        let key_norm = modules.norm(&name("k_layernorm"), width)?;
+        Ok(Indexer { heads, width, block, kept, query_norm, key_norm })
     }
 }

@@ -43,17 +43,11 @@ impl Decoder<'_> {
         let (module, heads) = (format!("layers.{layer}.linear_attn"), Heads::read(config)?);
         let name = |part: &str| format!("{module}.{part}");
         let parts = self.delta_net_inputs(&module, heads)?;
-        let input = self.read(Some(branch.norm), parts, "projected")?;
-        let output = self.value("attended", heads.outputs());
+        let input = self.graph.project(branch.input, parts, "projected")?;
+        let output = self.graph.value("attended", heads.outputs());
 
         let modules = &mut self.modules;
-        let (channels, taps) = (heads.channels(), config.size("linear_conv_kernel_dim")?);
-        // GGUF and MLX move the axis of length one, which leaves the order as it is.
-        let shape: &[usize] = match modules.shape(&name("conv1d.weight")) {
-            Some([_, _]) => &[channels, taps],
-            Some([_, _, 1]) => &[channels, taps, 1],
-            _ => &[channels, 1, taps],
-        };
+        let taps = config.size("linear_conv_kernel_dim")?;
         let decay_rates = if modules.shape(&name("A")).is_some() {
             modules.values(&name("A"), &[heads.values])?.iter().map(|a| -a).collect()
         } else {
@@ -61,8 +55,8 @@ impl Decoder<'_> {
         };
         // No family adds one to this norm's weights.
         let weight = modules.values(&name("norm.weight"), &[heads.value_width])?;
-        self.program.push(Op::DeltaNet(DeltaNet {
-            sigmoid_gate: false,
+        self.graph.push(Op::DeltaNet(DeltaNet {
+            sigmoid_gate: has_sigmoid_gate(config)?,
             input,
             output,
             key_heads: heads.keys,
@@ -70,7 +64,7 @@ impl Decoder<'_> {
             key_width: heads.key_width,
             value_width: heads.value_width,
             interleaved: config.flag("interleaved_value_heads")?,
-            convolution: modules.values(&name("conv1d.weight"), shape)?,
+            convolution: modules.convolution(&name("conv1d"), heads.channels(), taps)?,
             decay_rates,
             step_biases: modules.values(&name("dt_bias"), &[heads.values])?,
             norm: Norm { weight, epsilon: modules.epsilon },
@@ -108,5 +102,13 @@ impl Decoder<'_> {
             parts.extend([linear("b", values)?, linear("a", values)?]);
         }
         Ok(parts)
+    }
+}
+
+fn has_sigmoid_gate(config: &Config) -> Result<bool> {
+    match config.get::<String>("output_gate_type")?.as_deref() {
+        None | Some("silu" | "swish") => Ok(false),
+        Some("sigmoid") => Ok(true),
+        _ => Err(config.unsupported("output_gate_type", "it has silu and sigmoid").into()),
     }
 }

@@ -1,11 +1,11 @@
 //! A mixture of experts, in each of the layouts that checkpoints store one in.
 
-use volano_checkpoint::{Config, view};
-use volano_program::{Experts, FeedForward, Linear, Matrix, Op, Routing, Value};
+use volano_checkpoint::Config;
+use volano_program::{Experts, FeedForward, Matrix, Op, Routing, Value};
 
 use super::MlpOptions;
 use crate::decoder::{Branch, Decoder};
-use crate::{ModelError, Result, linear::Stored};
+use crate::{Result, linear::Stored};
 
 #[derive(Clone)]
 pub(crate) struct ExpertOptions {
@@ -52,7 +52,7 @@ impl Decoder<'_> {
         if options.shared_width.is_some() {
             parts.push(self.one_row(&format!("{module}.shared_expert_gate.weight"))?);
         }
-        let scores = self.read(Some(branch.norm.clone()), parts, "scores")?;
+        let scores = self.graph.project(branch.input.clone(), parts, "scores")?;
         self.experts(&module, scores, branch, options)
     }
 
@@ -69,9 +69,9 @@ impl Decoder<'_> {
             let options = MlpOptions { inner_width, ..options.routed };
             in_order(self.feed_forward(&format!("{parent}.shared_expert"), &[], options)?)
         });
-        self.program.push(Op::Experts(Box::new(Experts {
-            input: self.residual,
-            norm: Some(branch.norm),
+        self.graph.push(Op::Experts(Box::new(Experts {
+            input: branch.input.value,
+            norm: branch.input.norm,
             scores,
             routing: options.routing.clone(),
             routed,
@@ -114,14 +114,14 @@ impl Decoder<'_> {
     /// One of the two tensors that hold all experts. Unless it is quantized, it is not a module.
     fn fused(&mut self, name: &str, shape: [usize; 3], options: &ExpertOptions) -> Result<Stored> {
         let [count, rows, columns] = shape;
+        // Qwen3-VL's are published transposed, and saved again the usual way.
+        let turned = [count, columns, rows];
+        let is_turned =
+            options.interleaved || rows != columns && self.modules.shape(name) == Some(&turned);
         let mut stored = if self.modules.has(name) {
             self.modules.linear(name, &shape, false)?
-        } else if options.interleaved {
-            let mut stored = self.modules.matrix(name, &[count, columns, rows])?;
-            let transposed = view::transpose_each(&stored.linear.matrix, count);
-            stored.linear.matrix =
-                transposed.ok_or_else(|| ModelError::Transposed(stored.name.clone()))?;
-            stored
+        } else if is_turned {
+            self.modules.matrix(name, &turned)?.transposed(count)?
         } else {
             self.modules.matrix(name, &shape)?
         };
@@ -138,8 +138,7 @@ impl Decoder<'_> {
         if self.modules.shape(name) != Some(&[width]) {
             return self.modules.matrix(name, &[1, width]);
         }
-        let linear = Linear::from(Matrix::from_f32(width, self.modules.values(name, &[width])?));
-        Ok(Stored { name: name.to_owned(), linear, order: None })
+        Ok(Stored::new(name, Matrix::from_f32(width, self.modules.values(name, &[width])?)))
     }
 }
 

@@ -24,7 +24,7 @@ impl MlpOptions {
 impl Decoder<'_> {
     pub fn mlp(&mut self, layer: usize, branch: Branch, options: MlpOptions) -> Result<()> {
         let [gate, up, down] = self.feed_forward(&format!("layers.{layer}.mlp"), &[], options)?;
-        let gated = self.read_gated(branch.norm, [gate, up], options.activation)?;
+        let gated = self.graph.project_gated(branch.input, [gate, up], options.activation)?;
         self.write(gated, down, branch.output)
     }
 

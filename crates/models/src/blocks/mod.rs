@@ -5,7 +5,10 @@ mod delta_net;
 mod draft_head;
 mod experts;
 mod mlp;
+mod ngrams;
+mod streams;
 
-pub(crate) use attention::AttentionOptions;
+pub(crate) use attention::{AttentionOptions, IndexerOptions};
 pub(crate) use experts::ExpertOptions;
 pub(crate) use mlp::MlpOptions;
+pub(crate) use streams::Streams;

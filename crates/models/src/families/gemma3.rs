@@ -6,10 +6,9 @@ use volano_checkpoint::{Config, Positive};
 use volano_program::{Activation, Value};
 
 use super::Family;
-use crate::Result;
 use crate::blocks::{AttentionOptions, MlpOptions};
 use crate::decoder::{Branch, Decoder};
-use crate::rotary::LAYER_TYPES;
+use crate::{Result, rotary::LAYER_TYPES, towers};
 
 pub(super) const FAMILY: Family = Family {
     name: "gemma3",
@@ -23,6 +22,7 @@ pub(super) const FAMILY: Family = Family {
     },
     understands: &["hidden_act", "final_logit_softcapping"],
     layers,
+    tower: Some(towers::gemma3::tower),
 };
 
 fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
@@ -30,13 +30,14 @@ fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
         decoder.modules.norm_offset = 1.0;
     }
     let Positive::<f64>(scalar) = config.require("query_pre_attn_scalar")?;
+    let (scale, both_ways) = (scalar.powf(-0.5) as f32, decoder.vision().is_some());
     let period = config.size("sliding_window_pattern")?;
     let windows = decoder.settings.windows(config, |layer| !(layer + 1).is_multiple_of(period))?;
 
     decoder.embed((decoder.settings.width as f32).sqrt());
     for (layer, window) in windows.into_iter().enumerate() {
         let usual = attention_options(decoder, config, window)?;
-        attention(decoder, layer, &AttentionOptions { scale: scalar.powf(-0.5) as f32, ..usual })?;
+        attention(decoder, layer, &AttentionOptions { scale, both_ways, ..usual })?;
         let result = mlp(decoder, layer, mlp_options(config)?)?;
         add_normed(decoder, layer, result, "post_feedforward_layernorm", 1.0)?;
     }
@@ -82,8 +83,8 @@ pub(super) fn attention(
     layer: usize,
     options: &AttentionOptions,
 ) -> Result<usize> {
-    let output = decoder.value("result", decoder.settings.width);
-    let branch = Branch { norm: decoder.norm(layer, "input_layernorm")?, output };
+    let output = decoder.graph.value("result", decoder.settings.width);
+    let branch = Branch { output, ..decoder.branch(layer, "input_layernorm")? };
     let index = decoder.attention(layer, branch, options)?;
     add_normed(decoder, layer, output, "post_attention_layernorm", 1.0)?;
     Ok(index)
@@ -91,8 +92,8 @@ pub(super) fn attention(
 
 /// Returns the MLP's result, which is yet to be added.
 pub(super) fn mlp(decoder: &mut Decoder<'_>, layer: usize, options: MlpOptions) -> Result<Value> {
-    let output = decoder.value("result", decoder.settings.width);
-    let branch = Branch { norm: decoder.norm(layer, "pre_feedforward_layernorm")?, output };
+    let output = decoder.graph.value("result", decoder.settings.width);
+    let branch = Branch { output, ..decoder.branch(layer, "pre_feedforward_layernorm")? };
     decoder.mlp(layer, branch, options)?;
     Ok(output)
 }
@@ -106,6 +107,6 @@ pub(super) fn add_normed(
     scale: f32,
 ) -> Result<()> {
     let terms = [(decoder.residual, None), (result, Some(decoder.norm(layer, norm)?))];
-    decoder.mix(terms, scale, decoder.residual);
+    decoder.graph.mix(terms, scale, decoder.residual);
     Ok(())
 }

@@ -8,9 +8,9 @@ use volano_checkpoint::Config;
 use volano_program::{Activation, Embed, Gate, Keys, Norm, Op, Value};
 
 use super::{Family, gemma3};
-use crate::Result;
 use crate::blocks::{AttentionOptions, ExpertOptions, MlpOptions};
 use crate::decoder::{Branch, Decoder};
+use crate::{Result, graph::Input, towers};
 
 pub(super) const FAMILY: Family = Family {
     name: "gemma4",
@@ -35,11 +35,14 @@ pub(super) const FAMILY: Family = Family {
         "use_bidirectional_attention",
     ],
     layers,
+    tower: Some(towers::gemma4::tower),
 };
 
 fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
     // Text is causal unless this is "all".
-    config.refuse_unless("use_bidirectional_attention", &json!("vision"))?;
+    let key = "use_bidirectional_attention";
+    config.refuse_unless(key, &json!("vision"))?;
+    let images_go_both_ways = config.raw(key).is_some() && decoder.vision().is_some();
     let mut windows = decoder.settings.windows(config, |layer| (layer + 1) % 6 != 0)?;
     // As in transformers, the last layer sees everything whatever the config says.
     windows[decoder.settings.layers - 1] = None;
@@ -62,7 +65,8 @@ fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
             Keys::Own
         };
         let usual = gemma3::attention_options(decoder, config, window)?;
-        let options = AttentionOptions { keys, scale: 1.0, value_norm: true, ..usual };
+        let both_ways = images_go_both_ways && window.is_some();
+        let options = AttentionOptions { keys, both_ways, scale: 1.0, value_norm: true, ..usual };
         let index = gemma3::attention(decoder, layer, &options)?;
         caches.extend((!shares).then_some((window, index)));
 
@@ -129,16 +133,17 @@ fn add_experts(
     options.routing.scales = Some(modules.values(&name("per_expert_scale"), &[experts])?);
     let scales = modules.values(&name("scale"), &[width])?;
     let weight = scales.iter().map(|scale| scale / (width as f32).sqrt()).collect();
-    let norm = Norm { weight, epsilon: modules.epsilon };
+    let input =
+        Input { value: decoder.residual, norm: Some(Norm { weight, epsilon: modules.epsilon }) };
     let router = modules.linear(&name("proj"), &[experts, width], false)?;
-    let scores = decoder.read(Some(norm), vec![router], "scores")?;
+    let scores = decoder.graph.project(input, vec![router], "scores")?;
 
-    let output = decoder.value("experts' result", width);
-    let branch = Branch { norm: decoder.norm(layer, "pre_feedforward_layernorm_2")?, output };
+    let output = decoder.graph.value("experts' result", width);
+    let branch = Branch { output, ..decoder.branch(layer, "pre_feedforward_layernorm_2")? };
     decoder.experts(&parent, scores, branch, &options)?;
     let dense = (result, Some(decoder.norm(layer, "post_feedforward_layernorm_1")?));
     let sparse = (output, Some(decoder.norm(layer, "post_feedforward_layernorm_2")?));
-    decoder.mix([dense, sparse], 1.0, result);
+    decoder.graph.mix([dense, sparse], 1.0, result);
     Ok(())
 }
 
@@ -164,10 +169,10 @@ impl LayerInputs {
         let mut norm = modules.norm("per_layer_projection_norm", width)?;
         norm.epsilon *= hidden as f32;
 
-        let all = decoder.value("layer inputs", total);
-        decoder.program.push(Op::Embed(Embed { table, scale: (width as f32).sqrt(), output: all }));
-        let projected = decoder.read(None, vec![projection], "projected")?;
-        decoder.mix([(all, None), (projected, Some(norm))], FRAC_1_SQRT_2, all);
+        let all = decoder.graph.value("layer inputs", total);
+        decoder.graph.push(Op::Embed(Embed { table, scale: (width as f32).sqrt(), output: all }));
+        let projected = decoder.graph.project(decoder.residual, vec![projection], "projected")?;
+        decoder.graph.mix([(all, None), (projected, Some(norm))], FRAC_1_SQRT_2, all);
         Ok(Some(Self { all, width }))
     }
 
@@ -179,11 +184,11 @@ impl LayerInputs {
         };
         let gate = linear("input_gate", [self.width, hidden])?;
         let projection = linear("projection", [hidden, self.width])?;
-        let gate = decoder.read(None, vec![gate], "projected")?;
+        let gate = decoder.graph.project(decoder.residual, vec![gate], "projected")?;
         let (output, result) =
-            (decoder.value("gated", self.width), decoder.value("result", hidden));
+            (decoder.graph.value("gated", self.width), decoder.graph.value("result", hidden));
         let (up, up_start, activation) = (self.all, layer * self.width, Activation::Gelu);
-        decoder.program.push(Op::Gate(Gate { gate, up, up_start, activation, output }));
+        decoder.graph.push(Op::Gate(Gate { gate, up, up_start, activation, output }));
         decoder.write(output, projection, result)?;
         Ok(result)
     }

@@ -24,6 +24,7 @@ pub(super) const FAMILY: Family = Family {
     },
     understands: &["num_local_experts"],
     layers,
+    tower: None,
 };
 
 fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {

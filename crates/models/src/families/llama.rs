@@ -12,6 +12,7 @@ pub(super) const FAMILY: Family = Family {
     defaults: || json!({ "max_position_embeddings": 2048 }),
     understands: &[],
     layers,
+    tower: None,
 };
 
 fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {

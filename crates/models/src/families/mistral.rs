@@ -16,6 +16,7 @@ pub(super) const FAMILY: Family = Family {
     },
     understands: &[],
     layers,
+    tower: None,
 };
 
 /// What transformers calls a Mistral that has `layer_types`.

@@ -9,10 +9,12 @@ mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_vl;
+mod qwen4_exp;
 
 use volano_checkpoint::{CheckpointError, Config};
 
-use crate::{Result, decoder::Decoder};
+use crate::{Result, decoder::Decoder, towers};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Family {
@@ -24,6 +26,7 @@ pub(crate) struct Family {
     pub understands: &'static [&'static str],
     /// Appends all that comes before the final norm and the head.
     pub layers: fn(&mut Decoder<'_>, &Config) -> Result<()>,
+    pub tower: Option<towers::Build>,
 }
 
 impl Family {
@@ -38,7 +41,7 @@ impl Family {
     }
 }
 
-const FAMILIES: [Family; 12] = [
+const FAMILIES: [Family; 15] = [
     gemma3::FAMILY,
     gemma4::FAMILY,
     gpt_oss::FAMILY,
@@ -51,4 +54,7 @@ const FAMILIES: [Family; 12] = [
     qwen3_5::FAMILY,
     qwen3_5::SPARSE,
     qwen3_5::NEXT,
+    qwen3_vl::FAMILY,
+    qwen3_vl::SPARSE,
+    qwen4_exp::FAMILY,
 ];

@@ -11,6 +11,7 @@ pub(super) const FAMILY: Family = Family {
     defaults: || json!({ "max_position_embeddings": 32_768, "sliding_window": 4096, "head_dim": 128 }),
     understands: &[],
     layers,
+    tower: None,
 };
 
 fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {

@@ -6,7 +6,7 @@ use volano_checkpoint::Config;
 
 use super::{Family, qwen3_moe};
 use crate::blocks::{AttentionOptions, MlpOptions};
-use crate::{Result, decoder::Decoder};
+use crate::{Result, decoder::Decoder, towers};
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3_5",
@@ -16,10 +16,12 @@ pub(super) const FAMILY: Family = Family {
             "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "norm_topk_prob": true,
             "linear_num_key_heads": 16, "linear_key_head_dim": 128,
             "linear_num_value_heads": 32, "linear_value_head_dim": 128,
+            "mrope_section": [11, 11, 10],
         })
     },
     understands: &["partial_rotary_factor", "mrope_section"],
     layers: |decoder, config| stack(decoder, config, None),
+    tower: Some(towers::qwen::plain),
 };
 
 pub(super) const SPARSE: Family = Family {
@@ -31,22 +33,14 @@ pub(super) const SPARSE: Family = Family {
     ..FAMILY
 };
 
-/// It differs only in how it stores DeltaNet's projections.
-pub(super) const NEXT: Family = Family { name: "qwen3_next", ..SPARSE };
+/// It sees no images, and stores DeltaNet's projections in another way.
+pub(super) const NEXT: Family = Family { name: "qwen3_next", tower: None, ..SPARSE };
 
 /// `shared_width` is that of the shared expert, in a model that has experts.
 fn stack(decoder: &mut Decoder<'_>, config: &Config, shared_width: Option<usize>) -> Result<()> {
-    config.refuse_unless("attn_output_gate", &json!(true))?;
-    let interval = config.size("full_attention_interval")?;
-    let usual = |layer: usize| !(layer + 1).is_multiple_of(interval);
-    let recurrent = decoder.settings.layers_of_kind(config, "linear_attention", usual)?;
-    let attention =
-        AttentionOptions { head_norms: true, gated: true, ..decoder.attention_options(config)? };
-
-    // MLX adds the one to the norms' weights when it moves the axes of the convolutions.
-    let first = recurrent.iter().position(|&recurrent| recurrent).unwrap_or(0);
-    let convolution = decoder.modules.shape(&format!("layers.{first}.linear_attn.conv1d.weight"));
-    if !config.flag("norms_include_one")? && !matches!(convolution, Some([_, _, 1])) {
+    let (recurrent, attention) = mixers(decoder, config)?;
+    // MLX adds the one to the norms' weights.
+    if !config.flag("norms_include_one")? && !is_mlx(decoder, &recurrent) {
         decoder.modules.norm_offset = 1.0;
     }
 
@@ -70,4 +64,25 @@ fn stack(decoder: &mut Decoder<'_>, config: &Config, shared_width: Option<usize>
     }
     decoder.draft_head(|head| add_layer(head, 0, false));
     Ok(())
+}
+
+/// Which layers are recurrent, and the attention of the others.
+pub(super) fn mixers(
+    decoder: &mut Decoder<'_>,
+    config: &Config,
+) -> Result<(Vec<bool>, AttentionOptions)> {
+    config.refuse_unless("attn_output_gate", &json!(true))?;
+    let interval = config.size("full_attention_interval")?;
+    let usual = |layer: usize| !(layer + 1).is_multiple_of(interval);
+    let recurrent = decoder.settings.layers_of_kind(config, "linear_attention", usual)?;
+    let attention =
+        AttentionOptions { head_norms: true, gated: true, ..decoder.attention_options(config)? };
+    Ok((recurrent, attention))
+}
+
+/// MLX moves the axes of the convolutions.
+pub(super) fn is_mlx(decoder: &Decoder<'_>, recurrent: &[bool]) -> bool {
+    let first = recurrent.iter().position(|&recurrent| recurrent).unwrap_or(0);
+    let convolution = decoder.modules.shape(&format!("layers.{first}.linear_attn.conv1d.weight"));
+    matches!(convolution, Some([_, _, 1]))
 }

@@ -5,8 +5,9 @@ use volano_checkpoint::Config;
 use volano_program::Activation;
 
 use super::Family;
+use crate::Result;
 use crate::blocks::{AttentionOptions, ExpertOptions, MlpOptions};
-use crate::{Result, decoder::Decoder};
+use crate::decoder::{Branch, Decoder};
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3_moe",
@@ -18,6 +19,7 @@ pub(super) const FAMILY: Family = Family {
     },
     understands: &["num_local_experts"],
     layers,
+    tower: None,
 };
 
 fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
@@ -47,6 +49,17 @@ pub(super) fn feed_forward(
     if dense.contains(&layer) || !(layer + 1).is_multiple_of(step) {
         return decoder.mlp(layer, branch, MlpOptions::read(config)?);
     }
+    experts(decoder, config, layer, branch, shared_width)
+}
+
+/// `shared_width` is that of the shared expert, if there is one.
+pub(super) fn experts(
+    decoder: &mut Decoder<'_>,
+    config: &Config,
+    layer: usize,
+    branch: Branch,
+    shared_width: Option<usize>,
+) -> Result<()> {
     let inner_width = config.size("moe_intermediate_size")?;
     let routed = MlpOptions { inner_width, activation: Activation::Silu, bias: false };
     let mut options = ExpertOptions::read(config, "num_experts_per_tok", routed)?;

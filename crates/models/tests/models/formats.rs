@@ -6,12 +6,18 @@ use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use serde_json::json;
 use volano_checkpoint::Checkpoint;
 use volano_models::Model;
-use volano_program::{FloatType, Matrix, Op};
+use volano_program::{FloatType, Matrix, Op, Program};
 
-use crate::fixture::{CONVERTED, Variant, fixture, open, read_json};
+use crate::fixture::{CONVERTED, Tensor, Variant, fixture, open, read_json};
 
 fn matrices(model: &Model) -> Vec<&Matrix> {
-    model.program.ops().iter().flat_map(Op::matrices).collect()
+    let tower = model.vision.iter().flatten().map(|vision| vision.tower.program());
+    [&model.program]
+        .into_iter()
+        .chain(tower)
+        .flat_map(Program::ops)
+        .flat_map(Op::matrices)
+        .collect()
 }
 
 fn is_tied(model: &Model) -> bool {
@@ -89,13 +95,10 @@ fn parameters_are_counted_alike_in_every_form() {
     }
 }
 
-/// A tensor's name, type, shape and bytes.
-type Tensor = (String, Dtype, Vec<usize>, Vec<u8>);
-
-/// What MLX stores for one of Qwen 3.5's tensors.
-fn as_mlx(name: &str, tensor: &TensorView<'_>) -> Vec<Tensor> {
-    let name = format!("language_model.{name}").replace("experts.", "switch_mlp.");
-    let (dtype, shape, bytes) = (tensor.dtype(), tensor.shape().to_vec(), tensor.data().to_vec());
+/// What MLX stores for one of Qwen's tensors, with or without the one in its norms.
+fn as_mlx((name, dtype, shape, bytes): Tensor, adds_one: bool) -> Vec<Tensor> {
+    let name = format!("language_model.{name}").replace("shard_", "shards.");
+    let name = if name.ends_with("_proj") { name.replace("experts.", "switch_mlp.") } else { name };
     if let Some(module) = name.strip_suffix("gate_up_proj") {
         let half = |part: &str, first| {
             let halves = bytes.chunks(bytes.len() / shape[0] / 2).skip(first).step_by(2);
@@ -113,7 +116,7 @@ fn as_mlx(name: &str, tensor: &TensorView<'_>) -> Vec<Tensor> {
         (name + ".weight", dtype, shape, bytes)
     } else if name.contains("conv1d") {
         (name, dtype, vec![shape[0], shape[2], 1], bytes)
-    } else if name.contains("norm") && !name.contains("linear_attn") {
+    } else if adds_one && name.contains("norm") && !name.contains("linear_attn") {
         let mut weights = vec![0.0; shape[0]];
         FloatType::Bf16.decode(&bytes, &mut weights);
         (name, Dtype::F32, shape, weights.iter().flat_map(|w| (w + 1.0).to_le_bytes()).collect())
@@ -124,19 +127,25 @@ fn as_mlx(name: &str, tensor: &TensorView<'_>) -> Vec<Tensor> {
 
 #[test]
 fn mlx_moves_and_changes_tensors_but_not_the_model() {
-    let variant = Variant::changed("qwen3_5_moe", json!({}));
-    let path = variant.0.path().join("model.safetensors");
-    let bytes = fs::read(&path).unwrap();
-    let file = SafeTensors::deserialize(&bytes).unwrap();
-    let tensors: Vec<_> = file.iter().flat_map(|(name, tensor)| as_mlx(name, &tensor)).collect();
-    let views = tensors.iter().map(|(name, dtype, shape, bytes)| {
-        (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
-    });
-    fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+    for (family, adds_one) in [("qwen3_5_moe", true), ("qwen4_exp", true), ("qwen4_exp", false)] {
+        let variant = Variant::changed(family, json!({})).with_tensors(|x| as_mlx(x, adds_one));
+        assert_same(&variant.build().unwrap(), &open(family));
+    }
+}
 
-    let (moved, original) = (variant.build().unwrap(), open("qwen3_5_moe"));
-    assert_eq!(format!("{moved:?}"), format!("{original:?}"));
-    for (ours, theirs) in matrices(&moved).into_iter().zip(matrices(&original)) {
+#[test]
+fn the_n_gram_hashes_follow_from_the_config_unless_they_are_stored() {
+    let without = |tensor: Tensor| if tensor.1 == Dtype::I64 { vec![] } else { vec![tensor] };
+    let derived = Variant::changed("qwen4_exp", json!({})).with_tensors(without);
+    assert_same(&derived.build().unwrap(), &open("qwen4_exp"));
+    let stored = Variant::changed("qwen4_exp", json!({ "seed": 5, "ngram_vocab_size_base": 20 }));
+    assert_same(&stored.build().unwrap(), &open("qwen4_exp"));
+}
+
+#[track_caller]
+pub fn assert_same(ours: &Model, theirs: &Model) {
+    assert!(format!("{ours:?}") == format!("{theirs:?}"), "the ops differ");
+    for (ours, theirs) in matrices(ours).into_iter().zip(matrices(theirs)) {
         assert_eq!(ours.decode(0..ours.rows).unwrap(), theirs.decode(0..theirs.rows).unwrap());
     }
 }

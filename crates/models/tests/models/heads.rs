@@ -104,7 +104,7 @@ fn start(device: &dyn Device, program: &Program, input: Input) -> Box<dyn Backen
 }
 
 fn check(device: &dyn Device, most_error: f32, least_agreement: f32) {
-    for family in ["qwen3_5", "qwen3_5_moe", "qwen3_next"] {
+    for family in ["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"] {
         let expected = Expected::read(family);
         for name in [family, &format!("converted/{family}.gguf")] {
             let model = open(name);

@@ -5,4 +5,5 @@ mod fixture;
 mod formats;
 mod heads;
 mod quantized;
+mod towers;
 mod transformers;

@@ -4,15 +4,16 @@ use std::{fs, ops::Range};
 
 use safetensors::SafeTensors;
 use volano_checkpoint::Checkpoint;
+use volano_models::{Model, Vision};
 use volano_program::reference::{Reference, log_sum_exp};
 use volano_program::{
-    Backend, Capacity, Device, Given, Input, Kind, Output, PAGE_TOKENS, PageId, Program, Row,
-    Sequence, SlotId, Step, TokenId,
+    Backend, Capacity, Coordinates, Device, Embedding, Given, Input, Kind, Output, PAGE_TOKENS,
+    PageId, Picture, Row, Sequence, SlotId, Step, TokenId,
 };
 
-use crate::fixture::{CONVERTED, Variant, fixture, open, read_json};
+use crate::fixture::{CONVERTED, SEEING, Variant, fixture, open, read_json};
 
-/// Where the decode run's prompt ends: before the first page does.
+/// Where the decode run's prompt ends, unless it has images: before the first page does.
 const PROMPT_TOKENS: usize = 50;
 
 /// The mean error that a run may have, in nats.
@@ -32,6 +33,13 @@ struct Expected {
     ids: Vec<TokenId>,
     logprobs: Vec<f32>,
     bf16_error: f32,
+    prompt_length: usize,
+    /// For each token, or none at all.
+    coordinates: Vec<[u32; 3]>,
+    /// Each with the position of its first token.
+    pictures: Vec<(usize, Picture)>,
+    /// The vector that stands in at each position, where one does.
+    stand_ins: Vec<Vec<f32>>,
 }
 
 impl Expected {
@@ -39,12 +47,54 @@ impl Expected {
         let bytes = fs::read(fixture(&format!("{name}.safetensors"))).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let words = |name| file.tensor(name).unwrap().data().as_chunks::<4>().0.iter().copied();
+        let numbers = |name| {
+            file.tensor(name).map_or(vec![], |_| words(name).map(u32::from_le_bytes).collect())
+        };
+        let picture = |(index, start): (usize, u32)| {
+            let pixels = file.tensor(&format!("pixels.{index}")).unwrap();
+            (start as usize, Picture { width: pixels.shape()[1], rgb: pixels.data().to_vec() })
+        };
         Self {
-            tokens: words("tokens").map(u32::from_le_bytes).collect(),
-            ids: words("ids").map(u32::from_le_bytes).collect(),
+            prompt_length: numbers("prompt_length").first().map_or(PROMPT_TOKENS, |&n| n as usize),
+            coordinates: numbers("coordinates").as_chunks().0.to_vec(),
+            pictures: numbers("image_starts").into_iter().enumerate().map(picture).collect(),
+            stand_ins: Vec::new(),
+            tokens: numbers("tokens"),
+            ids: numbers("ids"),
             logprobs: words("logprobs").map(f32::from_le_bytes).collect(),
             bf16_error: words("bf16_error").map(f32::from_le_bytes).sum(),
         }
+    }
+
+    /// Runs the tower on the pictures.
+    fn see(&mut self, device: &dyn Device, Vision { tower, format }: Vision) {
+        let width = tower.output_width();
+        let mut encoder = device.load_tower(&tower.limited(70), &|_| {}).unwrap();
+        for (start, picture) in &self.pictures {
+            self.stand_ins.resize(*start, Vec::new());
+            self.stand_ins.extend(encoder.encode(picture).unwrap().chunks(width).map(Vec::from));
+            let ids = &mut self.tokens[*start..self.stand_ins.len()];
+            ids.fill(format.framing.read_as.unwrap_or(ids[0]));
+        }
+    }
+
+    fn embeddings(&self, positions: Range<usize>) -> Vec<Embedding> {
+        let all = self.stand_ins.get(positions.start..).unwrap_or_default();
+        let runs = all[..positions.len().min(all.len())].chunk_by(|a, b| a.len() == b.len());
+        let mut end = 0;
+        let embeddings = runs.map(|run| {
+            end += run.len();
+            Embedding { start: end - run.len(), vectors: run.concat().into() }
+        });
+        embeddings.filter(|embedding| !embedding.vectors.is_empty()).collect()
+    }
+
+    /// A prompt lists them, and a reply lags behind its positions.
+    fn coordinates(&self, kind: Kind, positions: Range<usize>) -> Coordinates {
+        let listed = self.coordinates.get(positions).filter(|_| kind == Kind::Prompt);
+        let last = self.coordinates.iter().enumerate().next_back();
+        let lag = last.map_or(0, |(position, last)| position as u32 - last[0]);
+        Coordinates { listed: listed.unwrap_or_default().to_vec(), lag }
     }
 
     fn positions(&self) -> usize {
@@ -63,7 +113,7 @@ impl Expected {
             kind,
             position: positions.start as u32,
             tokens: self.tokens[positions.clone()].to_vec(),
-            embeddings: Vec::new(),
+            embeddings: self.embeddings(positions.clone()),
             output: Output::Score(self.tokens[1..][positions.clone()].to_vec()),
         };
         let pages: Vec<_> = (0..positions.end.div_ceil(PAGE_TOKENS) as u32).map(PageId).collect();
@@ -73,7 +123,7 @@ impl Expected {
             pages,
             window_pages,
             input: Input::Given(given),
-            coordinates: Default::default(),
+            coordinates: self.coordinates(kind, positions.clone()),
         };
         backend.forward(&Step { rows: vec![row] }).unwrap();
         let logits = backend.logits().unwrap();
@@ -96,8 +146,11 @@ impl Expected {
 }
 
 /// `name` is that of the expected values.
-fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
-    let expected = Expected::read(name);
+fn compare(device: &dyn Device, model: Model, name: &str, limit: Limit) {
+    let (mut expected, program) = (Expected::read(name), &model.program);
+    if !expected.pictures.is_empty() {
+        expected.see(device, model.vision.unwrap().unwrap());
+    }
     let capacity = Capacity {
         slots: 1,
         pages: 4,
@@ -115,15 +168,20 @@ fn compare(device: &dyn Device, program: &Program, name: &str, limit: Limit) {
 
     // Decode goes first, so that it cannot lean on what the prefill leaves in the cache.
     backend.admit(SlotId(0), &sequence).unwrap();
-    expected.errors(backend, windowed, Kind::Prompt, 0..PROMPT_TOKENS);
-    let decode: Vec<f32> = (PROMPT_TOKENS..expected.positions())
+    expected.errors(backend, windowed, Kind::Prompt, 0..expected.prompt_length);
+    let decode: Vec<f32> = (expected.prompt_length..expected.positions())
         .flat_map(|position| {
             expected.errors(backend, windowed, Kind::Generated, position..position + 1)
         })
         .collect();
     backend.admit(SlotId(0), &sequence).unwrap();
     // The prompt comes in two pieces, so that state must cross both a cut and a chunk's end.
-    let cut = PROMPT_TOKENS.next_multiple_of(program.prompt_alignment());
+    // The cut lies inside the first image, if there is one and it may.
+    let cut = match expected.pictures.get(1) {
+        Some((second, _)) if program.keeps_images_whole() => *second,
+        Some(_) => PAGE_TOKENS,
+        None => PROMPT_TOKENS.next_multiple_of(program.prompt_alignment()),
+    };
     let prefill: Vec<f32> = [0..cut, cut..expected.positions()]
         .into_iter()
         .flat_map(|positions| expected.errors(backend, windowed, Kind::Prompt, positions))
@@ -152,12 +210,21 @@ fn family(device: &dyn Device, family: &str, limit: Limit) {
         let name = format!("{family}/cases/{case}");
         for spelling in ["new", "old"] {
             let variant = Variant::new(family, &read_json(&format!("{name}.json"))[spelling]);
-            compare(device, &variant.build().unwrap().program, &name, limit);
+            compare(device, variant.build().unwrap(), &name, limit);
         }
     }
     if CONVERTED.contains(&family) {
-        let program = open(&format!("converted/{family}.gguf")).program;
-        compare(device, &program, &format!("{family}/cases/default"), limit);
+        let model = open(&format!("converted/{family}.gguf"));
+        compare(device, model, &format!("{family}/cases/default"), limit);
+    }
+}
+
+/// A message with two images, on each family's folder and on llama.cpp's conversion of it.
+fn images(device: &dyn Device, limit: Limit) {
+    for family in SEEING {
+        for model in [format!("vision/{family}"), format!("vision/{family}/gguf/model.gguf")] {
+            compare(device, open(&model), &format!("vision/{family}/expected"), limit);
+        }
     }
 }
 
@@ -167,20 +234,20 @@ fn gguf(device: &dyn Device, limit: Limit, quantized_limit: Limit) {
         ("qwen3-yarn", "qwen3/cases/yarn", limit),
         ("llama-quantized", "gguf/llama-quantized", quantized_limit),
     ] {
-        compare(device, &open(&format!("gguf/{file}.gguf")).program, name, limit);
+        compare(device, open(&format!("gguf/{file}.gguf")), name, limit);
     }
 }
 
 fn mxfp4(device: &dyn Device, limit: Limit) {
     for name in ["gpt_oss_mxfp4", "converted/gpt_oss_mxfp4.gguf"] {
-        compare(device, &open(name).program, "gpt_oss_mxfp4/expected", limit);
+        compare(device, open(name), "gpt_oss_mxfp4/expected", limit);
     }
 }
 
 fn real_model(device: &dyn Device) {
     let checkpoint =
         Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| Ok(()), |_| {}).unwrap();
-    compare(device, &volano_models::build(&checkpoint).unwrap().program, "smollm2", Limit::Rounded);
+    compare(device, volano_models::build(&checkpoint).unwrap(), "smollm2", Limit::Rounded);
 }
 
 /// A test for each of these fixtures.
@@ -204,7 +271,13 @@ macro_rules! on_device {
 
         families!($device, $limit, $(#[$attribute])?;
             llama mistral qwen2 qwen3 qwen3_moe qwen3_moe_partly_dense qwen3_5 qwen3_5_moe
-            qwen3_next gpt_oss gemma3 gemma4 gemma4_moe);
+            qwen3_next qwen4_exp gpt_oss gemma3 gemma4 gemma4_moe);
+
+        #[test]
+        $(#[$attribute])?
+        fn with_images() {
+            images(&$device, Limit::$limit);
+        }
 
         #[test]
         $(#[$attribute])?

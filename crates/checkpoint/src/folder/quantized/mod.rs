@@ -40,6 +40,7 @@ const FOR_ACTIVATIONS: [&str; 13] = [
 
 /// Takes the quantized weights out of `parts`.
 pub(super) fn assemble(scheme: &Scheme, parts: &mut Parts) -> Result<Tensors> {
+    share_scales_among_shards(parts);
     let mut tensors = Tensors::new();
     for name in parts.keys().cloned().collect::<Vec<_>>() {
         let Some(dtype) = parts.get(&name).map(|part| part.dtype) else { continue };
@@ -70,6 +71,20 @@ pub(super) fn assemble(scheme: &Scheme, parts: &mut Parts) -> Result<Tensors> {
     }
     parts.retain(|name, _| !FOR_ACTIVATIONS.iter().any(|end| name.ends_with(end)));
     Ok(tensors)
+}
+
+/// A table in FP8 may be cut into `TABLE.shard_N.weight`, with one `TABLE.weight_scale` for all.
+fn share_scales_among_shards(parts: &mut Parts) {
+    let shared = |(name, part): (&String, &Part)| {
+        let (table, _) = name.strip_suffix(".weight")?.rsplit_once(".shard")?;
+        let scale =
+            parts.get(&format!("{table}.weight_scale")).filter(|_| part.dtype == F8_E4M3)?;
+        Some((format!("{name}_scale"), scale.clone()))
+    };
+    for (name, scale) in parts.iter().filter_map(shared).collect::<Vec<_>>() {
+        parts.remove(&scale.name);
+        parts.entry(name).or_insert(scale);
+    }
 }
 
 /// Takes a module's tensors, starting from the `name` of its codes.

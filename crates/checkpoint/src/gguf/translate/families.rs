@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Translator, layer_types};
-use crate::gguf::header::TensorEntry;
+use crate::gguf::{PAD_KEY, header::TensorEntry};
 use crate::{CheckpointError, Config};
 
 /// More layers than any file can have tensors for.
@@ -24,6 +24,9 @@ impl Translator<'_> {
             "qwen3next" => self.hybrid("qwen3_next", false)?,
             "qwen35" => self.hybrid("qwen3_5", true)?,
             "qwen35moe" => self.hybrid("qwen3_5_moe", true)?,
+            "qwen3vl" => json!({ "model_type": "qwen3_vl" }),
+            "qwen3vlmoe" => json!({ "model_type": "qwen3_vl_moe" }),
+            "qwen4exp" => self.qwen4(shape)?,
             "gpt-oss" => {
                 // Older files leave out what the model's config says.
                 let mut scaling = self.rotary_scaling()?;
@@ -54,6 +57,28 @@ impl Translator<'_> {
             "linear_value_head_dim": self.size("ssm.inner_size")? / value_heads,
             "interleaved_value_heads": interleaved,
         }))
+    }
+
+    fn qwen4<'t>(
+        &self,
+        shape: impl Fn(&str) -> Option<&'t [usize]>,
+    ) -> Result<Value, CheckpointError> {
+        let key = self.key("attention.compress_ratios");
+        let mut blocks: Vec<usize> = self.metadata.require(&key)?;
+        blocks.retain(|&block| block > 0);
+        if blocks.iter().any(|&block| block != blocks[0]) {
+            return Err(self.metadata.unsupported(&key, "all layers must have one size of block"));
+        }
+        let with_ngrams = self.ngram_layers()?;
+        let values =
+            with_ngrams.first().and_then(|layer| shape(&format!("blk.{layer}.ple_value.weight")));
+        let mut settings = self.hybrid("qwen4_exp", true)?;
+        settings["output_gate_type"] = "sigmoid".into();
+        // Beside a recent transformers, the converter fails to recognize the layers that have one.
+        settings["indexer_compress_ratio"] = blocks.first().copied().unwrap_or(4).into();
+        settings["ple_layer_ids"] = with_ngrams.iter().map(|layer| layer + 1).collect();
+        settings["ple_embed_dim"] = values.and_then(<[_]>::last).copied().into();
+        Ok(settings)
     }
 
     fn gemma3(&self, common: &Config) -> Result<Value, CheckpointError> {
@@ -94,6 +119,9 @@ impl Translator<'_> {
             "per_layer_config": Value::from_iter(sizes),
             "attention_k_eq_v": shape(&format!("blk.{full}.attn_v.weight")).is_none(),
             "vocab_size_per_layer_input": table.and_then(<[_]>::first),
+            // The file does not say. The published models that lack this table are those that do.
+            "use_bidirectional_attention": table.is_none().then_some("vision"),
+            "pad_token_id": self.metadata.raw(PAD_KEY),
             "enable_moe_block": shape("blk.0.ffn_gate_inp.weight").is_some(),
             "top_k_experts": common.raw("num_experts_per_tok"),
         }))

@@ -2,6 +2,7 @@
 
 mod families;
 mod names;
+mod projector;
 
 use std::path::Path;
 
@@ -9,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::header::TensorEntry;
 use crate::{CheckpointError, Config, ROTARY_DIVISORS};
+pub(super) use projector::Projector;
 
 /// Metadata keys, less the architecture that they start with.
 const KEYS: &[(&str, &str)] = &[
@@ -35,6 +37,20 @@ const KEYS: &[(&str, &str)] = &[
     ("rope.freq_base", "rope_theta"),
     ("rope.freq_base_swa", "rope_local_base_freq"),
     ("attention.shared_kv_layers", "num_kv_shared_layers"),
+    ("rope.dimension_sections", "mrope_section"),
+    ("hyper_connection.count", "hc_count"),
+    ("hyper_connection.low_rank", "hc_lowrank"),
+    ("attention.indexer.head_count", "indexer_n_heads"),
+    ("attention.indexer.key_length", "indexer_head_dim"),
+    ("attention.indexer.top_k", "indexer_budget"),
+    ("ple.ngram_size", "ngram_size"),
+    ("ple.heads_per_ngram", "heads_per_ngram"),
+    ("ple.conv_kernel", "ple_conv_kernel_size"),
+    ("ple.eos_token_id", "eos_token_id"),
+    // Transformers keeps these three among the tensors.
+    ("ple.layer_multipliers", "layer_multipliers"),
+    ("ple.head_offsets", "ngram_heads_offsets"),
+    ("ple.head_vocab_sizes", "ngram_heads_vocab_sizes"),
 ];
 
 /// The same, for keys of `rope_scaling`.
@@ -100,6 +116,14 @@ impl<'a> Translator<'a> {
 
     /// A tensor's new name, and the run of rows that the converter interleaved, if it did.
     pub fn tensor(&self, name: &str) -> Result<(String, Option<usize>), CheckpointError> {
+        if name == "per_layer_token_embd.weight"
+            && let [layer] = self.ngram_layers()?[..]
+        {
+            return Ok((
+                format!("model.layers.{layer}.ple.ple_embedding.ngram_embedding.weight"),
+                None,
+            ));
+        }
         let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
         let Some((layer, rest)) = in_layer else {
             return Ok((names::of_model(name).unwrap_or_else(|| name.to_owned()), None));
@@ -128,6 +152,10 @@ impl<'a> Translator<'a> {
 
     fn draft_layers(&self) -> Result<usize, CheckpointError> {
         Ok(self.metadata.get(&self.key("nextn_predict_layers"))?.unwrap_or(0))
+    }
+
+    fn ngram_layers(&self) -> Result<Vec<usize>, CheckpointError> {
+        Ok(self.metadata.get(&self.key("ple.layers"))?.unwrap_or_default())
     }
 
     fn head_width(&self) -> Result<usize, CheckpointError> {

@@ -1,7 +1,7 @@
 //! The names of tensors.
 
 /// A GGUF name and that of transformers. One without `.weight` or `.bias` stands for both.
-type Table = &'static [(&'static str, &'static str)];
+pub(super) type Table = &'static [(&'static str, &'static str)];
 
 const MODEL: Table = &[
     ("token_embd", "model.embed_tokens"),
@@ -10,6 +10,9 @@ const MODEL: Table = &[
     ("per_layer_token_embd", "model.embed_tokens_per_layer"),
     ("per_layer_model_proj", "model.per_layer_model_projection"),
     ("per_layer_proj_norm", "model.per_layer_projection_norm"),
+    ("output_hc_norm", "model.hyper_connection_mixer.hc_norm"),
+    ("output_hc_down", "model.hyper_connection_mixer.input_mix_weight_down"),
+    ("output_hc_up", "model.hyper_connection_mixer.input_mix_weight_up"),
 ];
 
 const LAYER: Table = &[
@@ -55,6 +58,30 @@ const DELTA_NET: Table = &[
     ("ssm_out", "linear_attn.out_proj"),
 ];
 
+/// `down_inject` holds two projections, and the indexer's two are one in transformers.
+const QWEN4: Table = &[
+    ("hc_attn_norm", "attn_hyper_connection.hc_norm"),
+    ("hc_attn_down", "attn_hyper_connection.input_mix_weight_down"),
+    ("hc_attn_up", "attn_hyper_connection.input_mix_weight_up"),
+    ("hc_attn_inject", "attn_hyper_connection.block_inject_weight"),
+    ("hc_attn_down_inject", "attn_hyper_connection.down_inject"),
+    ("hc_ffn_norm", "mlp_hyper_connection.hc_norm"),
+    ("hc_ffn_down", "mlp_hyper_connection.input_mix_weight_down"),
+    ("hc_ffn_up", "mlp_hyper_connection.input_mix_weight_up"),
+    ("hc_ffn_inject", "mlp_hyper_connection.block_inject_weight"),
+    ("hc_ffn_down_inject", "mlp_hyper_connection.down_inject"),
+    ("indexer.q_proj", "self_attn.indexer.q_proj"),
+    ("indexer.k_proj", "self_attn.indexer.k_proj"),
+    ("indexer.q_norm", "self_attn.indexer.q_layernorm"),
+    ("indexer.k_norm", "self_attn.indexer.k_layernorm"),
+    ("ple_key", "ple.key_proj"),
+    ("ple_value", "ple.value_proj"),
+    ("ple_norm_key", "ple.norm_key"),
+    ("ple_norm_query", "ple.norm_query"),
+    ("ple_norm_conv", "ple.norm_conv"),
+    ("ple_conv1d", "ple.conv1d"),
+];
+
 const GEMMA: Table = &[
     ("ffn_norm", "pre_feedforward_layernorm"),
     ("post_ffw_norm", "post_feedforward_layernorm"),
@@ -80,6 +107,9 @@ const DRAFT_HEAD: Table = &[
     ("nextn.enorm", "pre_fc_norm_embedding"),
     ("nextn.hnorm", "pre_fc_norm_hidden"),
     ("nextn.shared_head_norm", "norm"),
+    ("nextn.hc_head_norm", "hyper_connection_mixer.hc_norm"),
+    ("nextn.hc_head_down", "hyper_connection_mixer.input_mix_weight_down"),
+    ("nextn.hc_head_up", "hyper_connection_mixer.input_mix_weight_up"),
 ];
 
 /// The new name of a tensor within a draft head, if it is outside the head's layer.
@@ -94,16 +124,17 @@ pub(super) fn of_model(name: &str) -> Option<String> {
 
 /// The new name of a tensor within its layer.
 pub(super) fn of_layer(architecture: &str, name: &str) -> Option<String> {
-    let own = match architecture {
-        "qwen3next" | "qwen35" | "qwen35moe" => DELTA_NET,
-        "gpt-oss" => &[("ffn_gate_inp", "mlp.router")],
-        "gemma3" | "gemma4" => GEMMA,
+    let own: &[Table] = match architecture {
+        "qwen3next" | "qwen35" | "qwen35moe" => &[DELTA_NET],
+        "qwen4exp" => &[DELTA_NET, QWEN4],
+        "gpt-oss" => &[&[("ffn_gate_inp", "mlp.router")]],
+        "gemma3" | "gemma4" => &[GEMMA],
         _ => &[],
     };
-    find(own, name).or_else(|| find(LAYER, name))
+    own.iter().chain([&LAYER]).find_map(|table| find(table, name))
 }
 
-fn find(table: Table, name: &str) -> Option<String> {
+pub(super) fn find(table: Table, name: &str) -> Option<String> {
     table.iter().find_map(|(old, new)| {
         let kind = name.strip_prefix(old).filter(|kind| ["", ".weight", ".bias"].contains(kind))?;
         Some(format!("{new}{kind}"))

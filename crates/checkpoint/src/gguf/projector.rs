@@ -1,0 +1,67 @@
+//! Finds the `mmproj` file that holds the vision tower of a GGUF model.
+
+use std::{
+    cmp::Reverse,
+    path::{Path, PathBuf},
+};
+
+use super::stem;
+use crate::{CheckpointError, file};
+
+/// What the names of such files add to that of their model: a mark, and a type, the best first.
+const MARKS: [&str; 2] = ["mmproj", "model"];
+const TYPES: [&str; 6] = ["bf16", "f16", "fp16", "f32", "fp32", "q8_0"];
+
+pub(crate) fn is_projector(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.ends_with(".gguf") && name.contains(MARKS[0])
+}
+
+/// The one among `files` that is named after `model`, or failing that after no model. One that is
+/// named otherwise is taken only if all are.
+pub(crate) fn choose<'a>(model: &str, files: &'a [String]) -> Option<&'a String> {
+    let model = label(model);
+    let mut labelled: Vec<_> =
+        files.iter().filter(|name| is_projector(name)).map(|name| (label(name), name)).collect();
+    if labelled.iter().any(|(own, _)| *own != labelled[0].0) {
+        labelled.retain(|(own, _)| model.contains(own));
+    }
+    let rank = |name: &str| {
+        let place = TYPES.iter().position(|&kind| words(name).any(|word| word == kind));
+        place.unwrap_or(TYPES.len())
+    };
+    let best = labelled.into_iter().min_by_key(|(own, name)| (Reverse(own.len()), rank(name)));
+    best.map(|(_, name)| name)
+}
+
+/// Where to look: beside the model, and then one folder up if its own is named after its
+/// quantization, as those of large models' parts are.
+pub(crate) fn folders(model: &Path) -> impl Iterator<Item = &Path> {
+    let is_nested =
+        model.parent().is_some_and(|own| stem(&file_name(model)).ends_with(&file_name(own)));
+    model.ancestors().skip(1).take(if is_nested { 2 } else { 1 })
+}
+
+pub(super) fn find(model: &Path) -> Result<PathBuf, CheckpointError> {
+    for folder in folders(&std::path::absolute(model).map_err(CheckpointError::io(model))?) {
+        if let Some(found) = choose(&file_name(model), &file::list(folder, 0)?) {
+            return Ok(folder.join(found));
+        }
+    }
+    Err(CheckpointError::NoProjector(model.to_owned()))
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn words(name: &str) -> impl Iterator<Item = String> {
+    let file = stem(name.rsplit('/').next().unwrap_or(name));
+    file.split(['-', '.']).map(str::to_lowercase)
+}
+
+/// A name's letters and digits, without its mark and its type.
+fn label(name: &str) -> String {
+    let own = words(name).filter(|word| !MARKS.iter().chain(&TYPES).any(|known| known == word));
+    own.collect::<String>().replace(|c: char| !c.is_alphanumeric(), "")
+}
