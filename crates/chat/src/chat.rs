@@ -66,9 +66,7 @@ impl Chat {
             alternatives: request.top_logprobs,
             prompt_logprobs: request.prompt_logprobs,
         };
-        // A grammar counts the space that some vocabularies put before a reply's first word.
-        let starts_text =
-            matches!(&request.prompt, Prompt::Chat(chat) if !chat.continues) && !shape.constrained;
+        let starts_text = shape.starts_text(&request.prompt);
         let samples = repeat_n((order, shape, end_tokens), count).zip(0..);
         let replies = samples.map(|((mut order, shape, end_tokens), sample)| {
             order.sampling.seed = order.sampling.seed.wrapping_add(sample);

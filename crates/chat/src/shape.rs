@@ -6,7 +6,7 @@ use volano_program::{Ban, TokenId};
 
 use crate::syntax::{Layout, Syntax, Thinking, hermes};
 use crate::template::Template;
-use crate::{Conversation, RequestError, Tokenizer, Tool, ToolChoice};
+use crate::{Conversation, Prompt, RequestError, Tokenizer, Tool, ToolChoice};
 
 /// Where a prompt leaves the model.
 #[derive(Clone, Copy)]
@@ -105,6 +105,12 @@ impl Shape {
                 || (forbids_calls && channels),
             tools,
         })
+    }
+
+    /// Whether the reply to `prompt` drops the space that some vocabularies put before a first
+    /// word. A grammar counts that space.
+    pub fn starts_text(&self, prompt: &Prompt) -> bool {
+        matches!(prompt, Prompt::Chat(chat) if !chat.continues) && !self.constrained
     }
 
     /// What a call can start with. A slip would be a way around the grammar.

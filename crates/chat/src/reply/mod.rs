@@ -1,5 +1,6 @@
 //! What comes back for a request.
 
+mod replay;
 mod stops;
 mod transcript;
 

@@ -68,12 +68,13 @@ impl Transcript {
             bytes.extend(self.tokenizer.bytes_at(id, std::mem::take(&mut self.starts_text)));
         }
         let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let shown = is_control && !self.tokenizer.is_special(id);
-        if !shown && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none()) {
+        // A character that a marker cuts short must not turn up on the marker's other side.
+        let is_marker = is_control && !is_end;
+        if !is_marker && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none()) {
             self.partial = bytes.split_off(bytes.len() - tail.len());
         }
         let mut symbols = characters(&bytes);
-        symbols.extend((is_control && !is_end).then_some(Symbol::Control(id)));
+        symbols.extend(is_marker.then_some(Symbol::Control(id)));
         let events = self.parser.push(symbols);
         (self.sift(events), self.stopped.clone())
     }

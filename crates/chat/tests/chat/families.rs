@@ -138,11 +138,18 @@ pub fn script(model: &Scripted, reply: &str) -> Vec<TokenId> {
     [model.chat.codec().tokenizer().encode(reply).unwrap(), vec![CLOSE]].concat()
 }
 
-/// The reply as a message, with the ids of its calls left out. Its events must be in order.
+/// What the model makes of `request` if it says `script`.
 pub fn answer(model: &Scripted, request: &Request, script: &[TokenId]) -> (Message, Finish) {
+    let mut events = Vec::from_iter(model.submit(request, script).unwrap().map(Result::unwrap));
+    let Some(Event::Finished(finish)) = events.pop() else { panic!("the reply has no finish") };
+    (assemble(&events, &finish.reason), finish)
+}
+
+/// A reply as a message, with the ids of its calls left out. Its events must be in order.
+pub fn assemble(events: &[Event], reason: &FinishReason) -> Message {
     let (mut message, mut open) = (Message::assistant(""), None);
-    for event in model.submit(request, script).unwrap().map(Result::unwrap) {
-        match &event {
+    for event in events {
+        match event {
             Event::CallStart { index, id, .. } => {
                 assert_eq!((*index, id.len()), (message.tool_calls.len(), 9));
                 open = Some(*index);
@@ -151,18 +158,13 @@ pub fn answer(model: &Scripted, request: &Request, script: &[TokenId]) -> (Messa
                 assert!(open == Some(*index) && !json.is_empty())
             }
             Event::CallEnd { index } => assert_eq!(open.take(), Some(*index)),
-            Event::Finished(finish) => {
-                let complete =
-                    matches!(finish.reason, FinishReason::ToolCalls | FinishReason::EndOfTurn);
-                assert!(open.is_none() || !complete);
-                message.tool_calls.iter_mut().for_each(|call| call.id.clear());
-                return (message, finish.clone());
-            }
             _ => {}
         }
-        message.absorb(&event);
+        message.absorb(event);
     }
-    panic!("the reply has no finish");
+    assert!(open.is_none() || !matches!(reason, FinishReason::ToolCalls | FinishReason::EndOfTurn));
+    message.tool_calls.iter_mut().for_each(|call| call.id.clear());
+    message
 }
 
 /// A message's calls, as pairs of a name and arguments.

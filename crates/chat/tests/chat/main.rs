@@ -6,6 +6,7 @@ mod fixture;
 mod grammars;
 mod histories;
 mod prompts;
+mod properties;
 mod replies;
 mod scripted;
 mod smollm;

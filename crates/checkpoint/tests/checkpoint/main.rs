@@ -1,5 +1,6 @@
 //! Files as people have them, sound and damaged, and a hub on loopback.
 
+mod damage;
 mod folder;
 mod gguf;
 mod hub;
