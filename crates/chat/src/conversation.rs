@@ -134,9 +134,19 @@ pub struct Tool {
     pub parameters: Value,
     /// Whether every call must fit `parameters`. A schema that cannot be enforced is then refused.
     pub strict: bool,
+    /// A narrower schema that every call must fit, and that the model is not shown.
+    pub enforced: Option<Value>,
 }
 
 impl Tool {
+    /// The tool as a grammar sees it.
+    pub(crate) fn binding(mut self) -> Self {
+        match self.enforced.take() {
+            Some(parameters) => Self { parameters, strict: true, ..self },
+            None => self,
+        }
+    }
+
     /// Where a syntax does not quote the name, any other character would end it.
     pub(crate) fn is_name_character(c: char) -> bool {
         !c.is_whitespace() && !"<>[{\"".contains(c)

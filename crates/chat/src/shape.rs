@@ -68,6 +68,7 @@ impl Shape {
             ToolChoice::Named(name) => select(all, std::slice::from_ref(name))?,
             ToolChoice::Allowed { names, .. } => select(all, names)?,
         };
+        let tools: Vec<_> = tools.into_iter().map(Tool::binding).collect();
         let must_call = matches!(
             choice,
             ToolChoice::Required

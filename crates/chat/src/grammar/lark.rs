@@ -113,8 +113,18 @@ impl<'a> Lark<'a> {
         if let Some(text) = schema.get("const").and_then(Value::as_str) {
             return Ok([Self::text(text), self.marker(close)].join(" "));
         }
-        schema.refuse_all_but(&["minLength", "maxLength"])?;
         let (least, most) = schema.bounds("minLength", "maxLength");
+        if let (Some(Value::String(pattern)), 0, None) = (schema.get("pattern"), least, most) {
+            schema.refuse_all_but(&["pattern", "minLength"])?;
+            // A pattern is searched for, except at an end where it is anchored.
+            let (before, rest) =
+                pattern.strip_prefix('^').map_or(("(?s:.*)", &**pattern), |r| ("", r));
+            let anchored = rest.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
+            let (rest, after) = anchored.map_or((rest, "(?s:.*)"), |rest| (rest, ""));
+            let regex = llguidance::regex_to_lark(rest, "dw");
+            return Ok(self.until(&format!("/{before}({regex}){after}/"), close));
+        }
+        schema.refuse_all_but(&["minLength", "maxLength"])?;
         let most = most.map(|most| most.to_string()).unwrap_or_default();
         Ok(self.until(&format!("/(?s:.{{{least},{most}}})/"), close))
     }

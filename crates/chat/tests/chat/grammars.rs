@@ -315,3 +315,28 @@ fn only_allowed_tools_can_be_called() {
         }
     }
 }
+
+#[test]
+fn a_pattern_that_the_model_is_not_shown_binds_a_string_in_every_syntax() {
+    let bound = |pattern| {
+        asking(|c| {
+            let mut schema = c.tools[0].parameters.clone();
+            schema["properties"]["text"]["pattern"] = json!(pattern);
+            c.tools[0].enforced = Some(schema);
+        })
+    };
+    for (family, reply) in EDITS {
+        let model = family.model();
+        for (pattern, fits) in [
+            (r#"^(?:.+"\}\n)$"#, true),
+            ("é", true),
+            ("^é", false),
+            (r"\}$", false),
+            ("a/b", false),
+        ] {
+            assert_eq!(allows(&model, &bound(pattern), reply), fits, "{pattern} in {reply}");
+        }
+        let read = |request: Request| model.chat.codec().encode(&request.prompt).unwrap();
+        assert_eq!(read(bound("é")), read(asking(|_| {})));
+    }
+}

@@ -178,5 +178,6 @@ pub fn tool(function: &Field<'_>, schema: &str) -> Result<Tool, Failure> {
         description: function.get("description").or_default()?,
         parameters: function.get(schema).value()?.clone(),
         strict: function.get("strict").or_default()?,
+        enforced: None,
     })
 }

@@ -6,7 +6,7 @@ use crate::client::{BUSY_REPLY, RESPONSES, Running, asking, joined, path_schema,
 
 fn ask(more: Value) -> Value {
     let read = json!({"type": "function", "name": "read", "parameters": path_schema()});
-    let grammar = json!({"type": "grammar", "syntax": "lark", "definition": "start: /.+/"});
+    let grammar = json!({"type": "grammar", "syntax": "lark", "definition": "start: /.+/s"});
     let tools = json!([
         read,
         {"type": "namespace", "name": "mcp__files__", "description": "", "tools": [read]},
@@ -57,7 +57,7 @@ fn namespaces_and_custom_tools_go_there_and_back() {
         Running::saying(&calls.map(|c| format!("<tool_call>\n{c}\n</tool_call>")).join("\n"));
     let events = server.stream(RESPONSES, &ask(json!({}))).events();
     let heard = server.heard();
-    assert!(heard.contains("start: /.+/") && !heard.contains("web_search"), "{heard}");
+    assert!(heard.contains("start: /.+/s") && !heard.contains("web_search"), "{heard}");
     let items = done_items(&events);
     let (read, patch) = (&items[0], &items[1]);
     assert_eq!(json!([read["namespace"], read["name"]]), json!(["mcp__files__", "read"]));
@@ -152,4 +152,37 @@ fn allowed_tools_may_be_in_a_namespace() {
         json!({"tool_choice": choice, "reasoning": {"effort": "none"}, "max_output_tokens": 80});
     let reply = server.whole(RESPONSES, &ask(more));
     assert_eq!(reply["output"][0]["namespace"], "mcp__files__", "{reply}");
+}
+
+#[test]
+fn a_custom_tool_is_held_to_its_grammar() {
+    let server = Running::saying("");
+    // Whether a model that wants to write `input` may.
+    let allows = |syntax, definition, input: &str| {
+        let call = json!({"input": input});
+        server.say(&format!(
+            "<tool_call>\n{{\"name\": \"edit\", \"arguments\": {call}}}\n</tool_call>"
+        ));
+        let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});
+        let tools = json!([{"type": "custom", "name": "edit", "format": format}]);
+        let body = asking(RESPONSES, "Go", json!({"tools": tools, "max_output_tokens": 200}));
+        server.whole(RESPONSES, &body)["output"][0]["input"] == input
+    };
+    let edits = r#"
+        start: "<< a/b"i LF change+ [">>"]  // The end may be left out.
+        ?change: ("+" | "-") /(.*)/ LF -> line
+            | "@" NUMBER ("," "a".."c" ~ 1..2)? LF
+        NUMBER.2: DIGIT{2}
+        %import common (DIGIT, LF)"#;
+    let sums = "start: INT (\"+\" INT)*\n%import common.INT\n%ignore \" \"";
+    for (syntax, definition, good, bad) in [
+        ("lark", edits, "<< A/b\n+\t\"é\\\n@12,ac\n>>", "<< a/b\n+x\ny\n>>"),
+        ("lark", edits, "<< a/b\n@12\n", "<< a/b\n@12,abc\n"),
+        ("lark", sums, " 12 +3 ", "1 2"),
+        ("regex", r"\d+|no", "42", "42no"),
+    ] {
+        assert!(allows(syntax, definition, good), "{good}");
+        assert!(!allows(syntax, definition, bad), "{bad}");
+    }
+    assert!(allows("lark", r#"start: "(" start? ")""#, "recursion is left to the model"));
 }

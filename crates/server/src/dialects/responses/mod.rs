@@ -1,6 +1,7 @@
 //! OpenAI's Responses, without stored state.
 
 mod items;
+mod lark;
 mod request;
 mod tools;
 

@@ -8,6 +8,7 @@ use std::{
 use serde_json::{Value, json};
 use volano_chat::Tool;
 
+use super::lark;
 use crate::dialects::{content, options};
 use crate::{failure::Failure, field::Field};
 
@@ -132,16 +133,26 @@ fn flat_name(namespace: Option<&str>, name: &str) -> String {
 fn custom(tool: &Field<'_>) -> Result<Tool, Failure> {
     let mut about = "The tool's whole input, as plain text.".to_owned();
     let format = tool.get("format");
+    let mut regex = None;
     if let Some(definition) = format.get("definition").optional::<&str>()? {
         let syntax: &str = format.get("syntax").or_default()?;
         content::append(&mut about, &format!("It must match this {syntax} grammar:\n{definition}"));
+        regex =
+            if syntax == "regex" { Some(definition.to_owned()) } else { lark::regex(definition) };
+        if regex.is_none() {
+            tracing::warn!("a custom tool's grammar is shown to the model, but cannot be enforced");
+        }
     }
-    let parameters = json!({
-        "type": "object",
-        "properties": {INPUT: {"type": "string", "description": about}},
-        "required": [INPUT],
-    });
-    Ok(Tool { parameters, ..options::tool(tool, "parameters")? })
+    let schema = |keyword: &str, value: String| {
+        let input = json!({"type": "string", keyword: value});
+        json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT]})
+    };
+    let enforced = regex.map(|regex| schema("pattern", format!("^(?:{regex})$")));
+    Ok(Tool {
+        parameters: schema("description", about),
+        enforced,
+        ..options::tool(tool, "parameters")?
+    })
 }
 
 /// The arguments of the function call that stands for a custom tool's `input`.
