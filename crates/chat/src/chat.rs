@@ -46,7 +46,9 @@ impl Chat {
     ) -> Result<Vec<Reply>, RequestError> {
         let tokenizer = self.codec.tokenizer();
         request.check_stops()?;
-        let (Prepared { tokens: mut prompt, images, shape }, constraint) = self.prepare(request)?;
+        let (prepared, constraint) = self.prepare(request)?;
+        let Prepared { tokens: mut prompt, images, shape } =
+            prepared.within(self.engine.context())?;
         let end_tokens =
             if request.ignore_eos && !shape.constrained { Vec::new() } else { self.end_tokens() };
         let prompt_ids = Arc::<[TokenId]>::from(&*prompt);

@@ -53,6 +53,17 @@ pub(crate) struct Prepared {
     pub shape: Shape,
 }
 
+impl Prepared {
+    pub fn within(self, context: usize) -> Result<Self, volano_engine::RequestError> {
+        match self.tokens.len() {
+            tokens if tokens > context => {
+                Err(volano_engine::RequestError::PromptTooLong { tokens, context })
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
 impl Codec {
     /// Builds the tokenizer and compiles the template. It can run while the weights load.
     pub fn new(text: &Text) -> Result<Self, TokenizerError> {
@@ -122,17 +133,17 @@ impl Codec {
         prompt: &Prompt,
         context: usize,
     ) -> Result<Vec<TokenId>, RequestError> {
-        Ok(self.prepare(prompt, context)?.tokens)
+        Ok(self.prepare(prompt, context)?.within(context)?.tokens)
     }
 
-    /// Refuses a prompt that does not fit `context`, without decoding any image.
+    /// Refuses text that is far beyond `context`. It decodes no image.
     pub(crate) fn prepare(
         &self,
         prompt: &Prompt,
         context: usize,
     ) -> Result<Prepared, RequestError> {
         let plain = |tokens| Prepared { tokens, images: Vec::new(), shape: Shape::plain() };
-        let prepared = match prompt {
+        Ok(match prompt {
             Prompt::Chat(conversation) => {
                 let rendered = self.rendered(conversation)?;
                 self.refuse_flood(&rendered.text, context)?;
@@ -148,13 +159,7 @@ impl Codec {
                 plain(self.tokenizer.encode_document(text)?)
             }
             Prompt::Tokens(tokens) => plain(tokens.clone()),
-        };
-        match prepared.tokens.len() {
-            tokens if tokens > context => {
-                Err(volano_engine::RequestError::PromptTooLong { tokens, context }.into())
-            }
-            _ => Ok(prepared),
-        }
+        })
     }
 
     /// Tokenizing tens of megabytes at once takes seconds and gigabytes, so text that is unlikely

@@ -36,7 +36,7 @@ impl<'a> Header<'a> {
             return Err(ImageError::TooManyPixels { width, height });
         } else if pixels == 0 {
             return Err(damaged("it has no pixels"));
-        } else if format == ImageFormat::Jpeg && !has_end_marker(bytes) {
+        } else if is_cut_short(bytes, format) {
             return Err(damaged("its end is missing"));
         }
         Ok(Self {
@@ -72,8 +72,18 @@ fn damaged(cause: impl ToString) -> ImageError {
     ImageError::Damaged(cause.to_string().trim_end().to_owned())
 }
 
-/// The decoder paints what a JPEG lacks in grey, without a word. A thumbnail's own marker is passed
-/// over with the segment that holds it, and whatever a camera appends is no concern.
+/// The decoders of these two formats make up what a file lacks, without a word.
+fn is_cut_short(file: &[u8], format: ImageFormat) -> bool {
+    match (format, file) {
+        (ImageFormat::Jpeg, _) => !has_end_marker(file),
+        (ImageFormat::WebP, &[_, _, _, _, a, b, c, d, ref rest @ ..]) => {
+            rest.len() < u32::from_le_bytes([a, b, c, d]) as usize
+        }
+        _ => false,
+    }
+}
+
+/// A thumbnail's own marker is passed over with the segment that holds it.
 fn has_end_marker(jpeg: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xda;
     const PADDING: u8 = 0xff;

@@ -5,6 +5,7 @@ mod families;
 mod fixture;
 mod grammars;
 mod histories;
+mod images;
 mod prompts;
 mod properties;
 mod replies;

@@ -179,7 +179,7 @@ fn conversations(rng: &mut Rng) -> Vec<Request> {
         }
         prompt.extend(tokens(seed, rng.usize(1..40)));
         let boundaries = vec![rng.usize(..prompt.len())];
-        let mut next = Request { prompt, images, boundaries, ..request(seed, 0, rng.usize(..80)) };
+        let mut next = Request { prompt, images, boundaries, ..request(seed, 0, rng.usize(..130)) };
         next.prompt_logprobs = rng.u8(..8) == 0;
         next.sampling.temperature = (seed % 2) as f32;
         requests.push(next);
@@ -204,7 +204,7 @@ fn random_schedules_give_the_answers_of_solo_runs() {
         for schedule in 0..25 {
             let capacity = Capacity {
                 slots: rng.usize(1..7),
-                pages: rng.usize(9..24),
+                pages: rng.usize(9..16),
                 window_pages: rng.usize(4..16),
                 snapshots: rng.usize(..6),
                 prompt_tokens: rng.usize(64..400),
@@ -256,8 +256,12 @@ fn check(device: &dyn Device) {
         assert_same(&rig.answers(&requests, 0), &expected, "cold");
         assert_same(&rig.answers(&requests, 2), &expected, "warm");
         let log = rig.log();
-        let mut rows = log.steps.iter().flat_map(|step| &step.rows);
-        let is_cut = rows.any(|row| matches!(&row.input, Input::Given(row) if row.position == 64));
+        let is_cut = log.steps.iter().flat_map(|step| &step.rows).any(|row| match &row.input {
+            Input::Given(row) => {
+                row.embeddings.iter().any(|e| ![56, 27].contains(&e.tokens(64).len()))
+            }
+            _ => false,
+        });
         assert_eq!(is_cut, !decoder.both_ways);
     }
 }
