@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use volano_checkpoint::{Checkpoint, CheckpointError, Download, RandomFormat};
+use volano_checkpoint::{Checkpoint, CheckpointError, Download, Opening, Pick, RandomFormat};
 use volano_engine::Limits;
 use volano_program::LoadProgress;
 
@@ -12,6 +12,8 @@ use crate::{DeviceChoice, Error, Model, Opened, Speculation, vision};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Progress {
+    /// Its name fits several GGUF files, and one is taken.
+    Pick(Pick),
     /// One of its files is coming from the hub.
     Download(Download),
     /// It is going onto the device.
@@ -126,7 +128,10 @@ impl Builder {
     /// Picks the device, and fetches and checks the model's files, but loads no weights.
     pub fn open(self) -> Result<Opened, Error> {
         self.open_with(|model, progress| {
-            let report = |file| progress(Progress::Download(file));
+            let report = |opening| match opening {
+                Opening::Pick(pick) => progress(Progress::Pick(pick)),
+                Opening::Download(download) => progress(Progress::Download(download)),
+            };
             Checkpoint::open(model, volano_models::check_config, report)
         })
     }

@@ -32,7 +32,9 @@ pub use volano_chat::{
     Reply, Request, RequestError, ResponseFormat, Role, SamplingOptions, Tokenizer, Tool, ToolCall,
     ToolChoice,
 };
-pub use volano_checkpoint::{Checkpoint, CheckpointError, Download, FileFormat, RandomFormat};
+pub use volano_checkpoint::{
+    Checkpoint, CheckpointError, Download, FileFormat, Opening, Pick, RandomFormat,
+};
 pub use volano_engine::{Drafts, EngineError, Plan, PlanError, Statistics};
 pub use volano_program::{LoadProgress, Picture, Program, Token, TokenId, Traffic};
 pub use volano_server as server;

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod help;
 mod inspect;
 mod library;
 mod run;

@@ -3,8 +3,25 @@
 use crate::{CheckpointError, folder, gguf};
 
 /// The quantizations to take unasked, best first. Each holds only types that Volano reads.
-const PREFERRED: [&str; 9] =
-    ["Q4_K_M", "Q5_K_M", "Q4_K_S", "Q5_K_S", "Q6_K", "Q8_0", "BF16", "F16", "F32"];
+const PREFERRED: &str =
+    "Q4_K_M Q5_K_M Q4_K_S Q5_K_S Q6_K Q8_0 BF16 F16 F32 MXFP4 MXFP4_MOE IQ4_XS IQ4_NL Q4_0";
+
+/// The GGUF file that was taken unasked from among several.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pick {
+    /// Its name, or that of its first part.
+    pub file: String,
+    /// The names of the other models.
+    pub others: Vec<String>,
+}
+
+impl Pick {
+    pub(crate) fn among(files: &[String]) -> Option<Self> {
+        let Ok(Choice::Gguf(file)) = Choice::among("", files, None) else { return None };
+        let others = Vec::from_iter(gguf_models(files).into_iter().filter(|name| *name != file));
+        (!others.is_empty()).then_some(Self { file, others })
+    }
+}
 
 pub(crate) enum Choice {
     Safetensors,
@@ -23,12 +40,7 @@ impl Choice {
         if tag.is_none() && (has(folder::WEIGHTS) || has(folder::INDEX)) {
             return Ok(Self::Safetensors);
         }
-        let mut models: Vec<String> = files
-            .iter()
-            .filter(|name| is_gguf_model(name))
-            .map(|name| gguf::parts(name).swap_remove(0))
-            .collect();
-        models.dedup();
+        let models = gguf_models(files);
         let chosen = match (tag, models.as_slice()) {
             // Shards without their index: opening them says what is missing.
             (None, []) if files.iter().any(|name| name.ends_with(".safetensors")) => {
@@ -36,7 +48,7 @@ impl Choice {
             }
             (None, []) => return Err(CheckpointError::NoWeights { model: model.to_owned() }),
             (None, [only]) => Some(only),
-            (None, _) => PREFERRED.iter().find_map(|tag| tagged(&models, tag)),
+            (None, _) => PREFERRED.split(' ').find_map(|tag| tagged(&models, tag)),
             (Some(tag), _) => tagged(&models, tag),
         };
         chosen.cloned().map(Self::Gguf).ok_or_else(|| CheckpointError::NoChoice {
@@ -45,6 +57,14 @@ impl Choice {
             available: if models.is_empty() { "none".to_owned() } else { models.join(", ") },
         })
     }
+}
+
+/// Each by its first part.
+fn gguf_models(files: &[String]) -> Vec<String> {
+    let parts = files.iter().filter(|name| is_gguf_model(name));
+    let mut models = Vec::from_iter(parts.map(|name| gguf::parts(name).swap_remove(0)));
+    models.dedup();
+    models
 }
 
 /// Vision towers and importance matrices are GGUF files too.

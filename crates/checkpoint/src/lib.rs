@@ -24,6 +24,7 @@ use std::{
 use volano_program::Matrix;
 
 use choice::Choice;
+pub use choice::Pick;
 pub use config::{Config, Field, Positive};
 pub use error::CheckpointError;
 pub use hub::{Download, Hub, HubError};
@@ -46,6 +47,15 @@ pub struct Checkpoint {
     random: Option<RandomWeights>,
 }
 
+/// What happens on the way to a model's files.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Opening {
+    /// One of several GGUF files is taken. This comes before its download.
+    Pick(Pick),
+    /// A file is coming from the hub.
+    Download(Download),
+}
+
 /// How a checkpoint is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileFormat {
@@ -61,9 +71,11 @@ impl Checkpoint {
     pub fn open(
         model: &str,
         accept: impl Fn(&Config) -> Result<(), CheckpointError>,
-        progress: impl FnMut(Download),
+        progress: impl Fn(Opening),
     ) -> Result<Self, CheckpointError> {
         if Path::new(model).exists() || !hub::is_name(model) {
+            let files = file::list(model.as_ref(), 0).unwrap_or_default();
+            Pick::among(&files).map(Opening::Pick).into_iter().for_each(progress);
             Self::open_path(model)
         } else {
             Self::open_path(Hub::from_environment().fetch(model, accept, progress)?)

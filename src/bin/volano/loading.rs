@@ -4,7 +4,9 @@ use std::{num::NonZeroUsize, sync::Mutex};
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use volano::{Builder, DeviceChoice, Download, LoadProgress, Model, Progress, Speculation};
+use volano::{Builder, DeviceChoice, Download, LoadProgress, Model, Pick, Progress, Speculation};
+
+use crate::note;
 
 #[derive(clap::Args)]
 pub struct Loading {
@@ -72,6 +74,9 @@ impl Meter {
 
     fn load(&mut self, progress: &Progress) {
         match *progress {
+            Progress::Pick(Pick { ref file, ref others }) => {
+                note(format_args!("taking {file}; there is also {}", others.join(", ")));
+            }
             Progress::Download(Download { ref file, done, total }) => {
                 self.show(file, Self::BYTES, done, total);
             }

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{CheckpointError, Config, choice::Choice, folder, gguf, images};
+use crate::{CheckpointError, Config, Opening, Pick, choice::Choice, folder, gguf, images};
 use cache::{Cache, Revision};
 use client::Client;
 
@@ -92,14 +92,19 @@ impl Hub {
         &self,
         model: &str,
         accept: impl Fn(&Config) -> Result<(), CheckpointError>,
-        mut progress: impl FnMut(Download),
+        progress: impl Fn(Opening),
     ) -> Result<PathBuf, CheckpointError> {
         let (repo, tag) = parse_name(model).ok_or(CheckpointError::NotFound(model.into()))?;
         let cache = Cache::new(&self.cache, repo);
         let client = Client::new(self, repo);
-        let mut download = |revision: &Revision, name: &str| {
+        let announce = |revision: &Revision| {
+            let pick = Pick::among(&Vec::from_iter(revision.files.keys().cloned()));
+            pick.filter(|_| tag.is_none()).map(Opening::Pick).into_iter().for_each(&progress);
+        };
+        let download = |revision: &Revision, name: &str| {
+            let mut report = |download| progress(Opening::Download(download));
             cache.fill(revision, name, |partial, size| {
-                client.download(&revision.commit, name, size, partial, &mut progress)
+                client.download(&revision.commit, name, size, partial, &mut report)
             })
         };
         let cached = cache.main().and_then(|revision| {
@@ -107,8 +112,11 @@ impl Hub {
             Some((path.ok()?, revision))
         });
         match cached {
-            Some((path, _)) if self.offline => return Ok(path),
-            Some((path, revision)) if revision.listed => {
+            Some((path, revision)) if revision.listed || self.offline => {
+                announce(&revision);
+                if self.offline {
+                    return Ok(path);
+                }
                 // It runs text without these, and says what it lacks to whoever sends an image.
                 let mut missing = image_files(&cache, &revision, &path).into_iter();
                 let _ = missing.try_for_each(|name| {
@@ -128,6 +136,7 @@ impl Hub {
             Ok(revision) => revision,
             Err(error) => return cached.map(|(path, _)| path).ok_or(error.into()),
         };
+        announce(&revision);
         let path = gather(&cache, &revision, repo, tag, |name| {
             download(&revision, name)?;
             // A config that is refused should not cost a download of the weights.

@@ -1,6 +1,6 @@
-use std::{fs, path::PathBuf};
+use std::{cell::RefCell, fs, path::PathBuf};
 
-use volano_checkpoint::{Checkpoint, CheckpointError};
+use volano_checkpoint::{Checkpoint, CheckpointError, Opening, Pick};
 
 use crate::mock_hub::{MockHub, TOKEN};
 use crate::{assert_says, folder::safetensors};
@@ -25,18 +25,26 @@ fn fetch(mock: &MockHub, model: &str) -> Result<PathBuf, CheckpointError> {
     mock.hub.fetch(model, |_| Ok(()), |_| {})
 }
 
+fn fetch_and_listen(mock: &MockHub, model: &str) -> (PathBuf, Vec<Opening>) {
+    let reports = RefCell::new(Vec::new());
+    let path = mock.hub.fetch(model, |_| Ok(()), |report| reports.borrow_mut().push(report));
+    (path.unwrap(), reports.take())
+}
+
 #[test]
 fn only_what_is_needed_is_fetched_and_only_once() {
     let mock = sharded();
-    let mut reports = Vec::new();
-    let path = mock.hub.fetch("org/repo", |_| Ok(()), |report| reports.push(report)).unwrap();
+    let (path, reports) = fetch_and_listen(&mock, "org/repo");
     assert_eq!(path, mock.hub.cache.join("models--org--repo/snapshots/c0ffee"));
     assert_eq!(Checkpoint::open_path(&path).unwrap().vector("w", 4).unwrap()[3], 4.0);
     let needed =
         ["config.json", "model.safetensors.index.json", "tokenizer.json", "a 1.safetensors"];
     assert_eq!(mock.downloads(), needed.map(|name| format!("{name}@0")));
-    reports.retain(|report| report.done == report.total);
-    assert_eq!(Vec::from_iter(reports.into_iter().map(|report| report.file)), needed);
+    let finished = reports.into_iter().filter_map(|report| match report {
+        Opening::Download(download) if download.done == download.total => Some(download.file),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(finished), needed);
 
     assert_eq!(fetch(&mock, "org/repo").unwrap(), path);
     assert_eq!(mock.state().requests, []);
@@ -126,6 +134,16 @@ fn a_cached_model_serves_without_its_files_for_images_and_gets_them_when_it_can(
     assert!(fetch(&mock, "org/repo").is_ok() && !processor.exists());
     mock.hub.offline = false;
     assert!(fetch(&mock, "org/repo").is_ok() && processor.exists());
+}
+
+#[test]
+fn a_pick_is_announced_with_the_rest_before_its_download() {
+    let mock = ggufs(&["m-IQ1_S.gguf", "m-Q3_K_M.gguf", "m-Q4_0.gguf", "m-imatrix.gguf"]);
+    let others = vec!["m-IQ1_S.gguf".into(), "m-Q3_K_M.gguf".into()];
+    let pick = [Opening::Pick(Pick { file: "m-Q4_0.gguf".into(), others })];
+    assert!(fetch_and_listen(&mock, "org/repo").1.starts_with(&pick));
+    assert_eq!(fetch_and_listen(&mock, "org/repo").1, pick);
+    assert_eq!(fetch_and_listen(&mock, "org/repo:Q4_0").1, []);
 }
 
 #[test]
