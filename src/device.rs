@@ -3,6 +3,7 @@
 use std::{num::NonZeroUsize, str::FromStr};
 
 use volano_cpu::Cpu;
+#[cfg(feature = "cuda")]
 use volano_cuda::{Cuda, CudaError};
 use volano_program::Device;
 
@@ -24,14 +25,20 @@ pub enum DeviceChoice {
 
 impl DeviceChoice {
     pub(crate) fn open(self, threads: Option<NonZeroUsize>) -> Result<Box<dyn Device>, Error> {
-        let ordinal = match self {
-            Self::Cpu => return Ok(Box::new(Cpu::new(threads))),
-            Self::Auto => 0,
-            Self::Cuda(ordinal) => ordinal,
-        };
-        match Cuda::open(ordinal) {
-            Err(CudaError::NoDevice) if self == Self::Auto => Self::Cpu.open(threads),
-            opened => Ok(Box::new(opened?)),
+        match self {
+            Self::Cpu => Ok(Box::new(Cpu::new(threads))),
+            Self::Auto => {
+                #[cfg(feature = "cuda")]
+                match Cuda::open(0) {
+                    Err(CudaError::NoDevice) => {}
+                    opened => return Ok(Box::new(opened?)),
+                }
+                Self::Cpu.open(threads)
+            }
+            #[cfg(feature = "cuda")]
+            Self::Cuda(ordinal) => Ok(Box::new(Cuda::open(ordinal)?)),
+            #[cfg(not(feature = "cuda"))]
+            Self::Cuda(_) => Err(Error::LeftOut("cuda")),
         }
     }
 }

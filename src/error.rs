@@ -4,6 +4,7 @@ use std::{io, sync::Arc};
 
 use volano_chat::{ImageError, RequestError, TokenizerError};
 use volano_checkpoint::CheckpointError;
+#[cfg(feature = "cuda")]
 use volano_cuda::CudaError;
 use volano_engine::{EngineError, PlanError};
 use volano_models::ModelError;
@@ -36,7 +37,13 @@ pub enum Error {
     /// Or from one that is damaged.
     #[error("the model's multi-token-prediction head cannot be used: {0}")]
     UnusableDraftHead(Arc<ModelError>),
+    /// The device's back end was left out of this build.
+    #[error(
+        "this build of Volano lacks the `{0}` feature; choose another device, or build with it"
+    )]
+    LeftOut(&'static str),
     /// The GPU cannot be used.
+    #[cfg(feature = "cuda")]
     #[error(transparent)]
     Cuda(#[from] CudaError),
     /// The model's files are missing or damaged, or could not be downloaded.

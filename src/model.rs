@@ -27,7 +27,11 @@ impl Model {
         Builder::new(model.into())
     }
 
-    /// Queues a request, and returns without waiting for the model.
+    /// Queues a request, and returns without waiting for the model. It applies the template,
+    /// tokenizes, decodes new images and compiles a grammar on this thread first.
+    ///
+    /// # Errors
+    /// [`Error::Request`], whose [`refusal`](crate::RequestError::refusal) says what to do about it.
     pub fn submit(&self, request: &Request) -> Result<Reply, Error> {
         Ok(self.chat.submit(request)?)
     }

@@ -8,14 +8,20 @@ use volano::{DeviceChoice, Event, Image, Message, Model, Request, ResponseFormat
 use volano_chat::{Chat, Codec};
 use volano_checkpoint::Checkpoint;
 use volano_cpu::Cpu;
-use volano_cuda::Cuda;
 use volano_engine::{Engine, Gallery, Scheduler};
 use volano_program::{Capacity, Device, PAGE_TOKENS, reference::Reference};
 
 use crate::scratch::{Ran, Scratch, fixture, volano};
 
 const FAMILIES: [&str; 8] = [
-    "gemma3", "gemma4", "gemma4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen4_exp",
+    "gemma3",
+    "gemma4",
+    "gemma4_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen4_exp",
 ];
 
 fn image(name: &str) -> Image {
@@ -102,7 +108,9 @@ fn check(device: &dyn Device, tolerance: f32) {
             }
         }
         assert!(seen[prompt.len() - 1..].iter().map(|token| &token.id).eq(reply), "{family}");
-        let is_inside = |&cut: &usize| prompt[cut - 1..].starts_with(&[prompt[words("image_starts")[0] as usize]; 2]);
+        let is_inside = |&cut: &usize| {
+            prompt[cut - 1..].starts_with(&[prompt[words("image_starts")[0] as usize]; 2])
+        };
         let is_causal = !matches!(family, "gemma3" | "gemma4_moe");
         assert_eq!(cuts.iter().any(is_inside), is_causal, "{family} was cut at {cuts:?}");
 
@@ -116,7 +124,9 @@ fn check(device: &dyn Device, tolerance: f32) {
         });
         let errors: Vec<_> = errors.collect();
         let bf16 = f32::from_bits(words("bf16_error")[0]);
-        for (phase, errors) in ["prefill", "decode"].iter().zip([&errors[..prompt.len()], &errors[prompt.len()..]]) {
+        for (phase, errors) in
+            ["prefill", "decode"].iter().zip([&errors[..prompt.len()], &errors[prompt.len()..]])
+        {
             let error = errors.iter().sum::<f32>() / errors.len() as f32;
             println!("{family} {phase}: {error:.1e}, and {bf16:.1e} for transformers in bf16");
             assert!(error < tolerance * bf16, "{family} {phase}");
@@ -135,24 +145,36 @@ fn the_cpu_sees_what_transformers_does() {
 }
 
 #[test]
+#[cfg(feature = "cuda")]
 #[ignore = "needs a GPU"]
 fn cuda_sees_what_transformers_does() {
-    check(&Cuda::open(0).unwrap(), 1.0);
+    check(&volano_cuda::Cuda::open(0).unwrap(), 1.0);
 }
 
 #[test]
 fn a_later_turn_finds_its_images_in_the_cache() {
     for family in ["gemma3", "qwen3_5", "qwen3_vl/gguf/model.gguf"] {
         let path = fixture("vision").join(family);
-        let load = || Model::builder(path.to_str().unwrap()).device(DeviceChoice::Cpu).sequences(1).load().unwrap();
+        let load = || {
+            Model::builder(path.to_str().unwrap())
+                .device(DeviceChoice::Cpu)
+                .sequences(1)
+                .load()
+                .unwrap()
+        };
         let ask = |model: &Model, messages: &[Message]| {
             let mut request = Request { max_tokens: Some(8), ..Request::chat(messages.to_vec()) };
             request.sampling.seed = Some(1);
             model.submit(&request).unwrap().wait().unwrap()
         };
-        let (warm, first) = (load(), Message::user("Describe it. ".repeat(6)).with_image(image("wide.png")));
+        let (warm, first) =
+            (load(), Message::user("Describe it. ".repeat(6)).with_image(image("wide.png")));
         let asked = ask(&warm, std::slice::from_ref(&first)).1.prompt_tokens;
-        let next = [first, Message::assistant("A cat."), Message::user("And?").with_image(image("tall.png"))];
+        let next = [
+            first,
+            Message::assistant("A cat."),
+            Message::user("And?").with_image(image("tall.png")),
+        ];
         let (text, finish) = ask(&warm, &next);
         assert!(finish.cached_tokens + PAGE_TOKENS > asked, "{family}: {finish:?}");
         assert_eq!(text, ask(&load(), &next).0);
@@ -179,7 +201,8 @@ fn run_shows_each_image_and_names_the_one_that_it_cannot() {
     ];
     assert!(lengths.is_sorted_by(|a, b| a < b), "{lengths:?}");
 
-    let refused = |family, more: &[&str], phrases: &[&str]| run(family, more).assert_refused(phrases);
+    let refused =
+        |family, more: &[&str], phrases: &[&str]| run(family, more).assert_refused(phrases);
     refused("qwen3_vl", &["--image", &wide, "--image", &json], &["messages.json", "not a PNG"]);
     refused("qwen3_vl", &["--image", "absent.png"], &["absent.png", "cannot be read"]);
     refused("qwen3_vl", &["--image", &wide, "--image-tokens", "0"], &["switched them off"]);

@@ -2,6 +2,7 @@
 
 use std::sync::mpsc;
 
+use futures_util::StreamExt;
 use volano::{
     Builder, DeviceChoice, Error, FinishReason, LoadProgress, Message, Model, PlanError, Progress,
     Request, ResponseFormat, Speculation,
@@ -62,4 +63,18 @@ fn errors_can_be_told_apart() {
     let error = builder(&Scratch::new()).memory(1000).load().err().unwrap();
     assert!(matches!(error, Error::Plan(PlanError::ModelTooLarge { budget: 1000, .. })));
     assert!(matches!("tpu".parse::<DeviceChoice>(), Err(Error::UnknownDevice(_))));
+}
+
+#[test]
+fn every_way_of_reading_gives_the_same_reply() {
+    let model = builder(&Scratch::new()).context(64).load().unwrap();
+    let mut request = Request::chat([Message::user("Hi")]);
+    request.sampling.seed = Some(1);
+    let reply = || model.submit(&request).unwrap();
+    let whole = reply().wait_for_message().unwrap().0;
+    assert_eq!(pollster::block_on(reply().message_async()).unwrap().0, whole);
+    let mut streamed = Message::assistant("");
+    let events: Vec<_> = pollster::block_on(reply().into_stream().collect());
+    events.into_iter().for_each(|event| streamed.absorb(&event.unwrap()));
+    assert!(streamed == whole && !whole.content.is_empty());
 }

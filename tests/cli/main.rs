@@ -3,6 +3,7 @@
 mod bad_input;
 mod bench;
 mod help;
+mod images;
 mod inspect;
 mod library;
 mod run;

@@ -6,36 +6,51 @@ use crate::{Image, Request};
 
 /// A model's tokenizer cannot be used.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
 pub enum TokenizerError {
+    /// Its file does not parse.
     #[error("tokenizer.json is not valid JSON ({0}); download it again")]
     Json(#[from] serde_json::Error),
+    /// Its file parses, and does not describe a tokenizer.
     #[error("{file} is not usable: {cause}")]
-    Invalid { file: &'static str, cause: tokenizers::Error },
+    Invalid {
+        /// Which file.
+        file: &'static str,
+        /// What is wrong with it.
+        cause: tokenizers::Error,
+    },
+    /// A GGUF has another kind of vocabulary.
     #[error("tokenizer.ggml.model is {0:?}, but only gpt2, llama and gemma4 are supported")]
     UnknownModel(String),
+    /// A GGUF splits words by rules that Volano does not know.
     #[error("tokenizer.ggml.pre is {0:?}, which is not supported; use the model's safetensors")]
     UnknownPreTokenizer(String),
+    /// A text has no spelling in the vocabulary.
     #[error("the text cannot be tokenized: {0}")]
     Encode(tokenizers::Error),
 }
 
 /// Messages cannot be turned into a prompt.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
 pub enum TemplateError {
+    /// The model's files have no template.
     #[error("the model has no chat template; give it raw text instead (`--raw`)")]
     Missing,
+    /// The template does not compile.
     #[error("the model's chat template is broken ({0}); raw text (`--raw`) does not need it")]
     Syntax(String),
+    /// It raised an error, even for a history that was fitted to it.
     #[error("the model's chat template failed on these messages: {0}")]
     Render(String),
+    /// It ran for far more steps than its input explains.
     #[error("the model's chat template runs for too long; raw text (`--raw`) does not need it")]
     OutOfFuel,
+    /// The conversation is empty.
     #[error("there are no messages to answer")]
     NoMessages,
+    /// [`crate::Conversation::continues`] is set, and does not apply.
     #[error("only a last message that is the assistant's, and has no tool calls, can be continued")]
     NothingToContinue,
+    /// [`crate::Conversation::variables`] has a reserved name.
     #[error("the template variable `messages` comes from the conversation, and cannot be set")]
     MessagesVariable,
 }
@@ -68,8 +83,12 @@ pub enum ImageError {
         Image::MAX_PIXELS,
         Image::MAX_SIDE
     )]
-    #[expect(missing_docs, reason = "the message says it")]
-    TooManyPixels { width: u32, height: u32 },
+    TooManyPixels {
+        /// Pixels in a row, as it is stored.
+        width: u32,
+        /// Its rows.
+        height: u32,
+    },
     /// It comes after [`Image::MAX_COUNT`] others.
     #[error("a conversation may have at most {} images; start a new one", Image::MAX_COUNT)]
     TooMany,
@@ -83,36 +102,64 @@ impl From<io::Error> for ImageError {
 
 /// A request was refused before any work was done on it.
 #[derive(Debug, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
 pub enum RequestError {
+    /// The messages cannot be made into a prompt.
     #[error(transparent)]
     Template(#[from] TemplateError),
+    /// The prompt cannot be made into tokens.
     #[error(transparent)]
     Tokenizer(#[from] TokenizerError),
+    /// The engine would not take those tokens or the settings.
     #[error(transparent)]
     Engine(#[from] volano_engine::RequestError),
+    /// The prompt is so long that counting stopped.
     #[error("the prompt has at least {tokens} tokens, but the context holds {context}")]
-    Flood { tokens: usize, context: usize },
+    Flood {
+        /// Those counted by then.
+        tokens: usize,
+        /// Those that the context holds.
+        context: usize,
+    },
+    /// An image cannot be shown to the model.
     #[error("image {} cannot be used: {cause}", index + 1)]
-    Image { index: usize, cause: ImageError },
+    Image {
+        /// Its place among all those of the conversation, from zero.
+        index: usize,
+        /// Why not.
+        cause: ImageError,
+    },
+    /// Other requests hold too many bytes of images.
     #[error("too many images are waiting for the model; try again shortly")]
     ImageBacklog,
+    /// There are more than [`Request::MAX_STOPS`].
     #[error("{0} stop strings were given, but the limit is {limit}", limit = Request::MAX_STOPS)]
     TooManyStops(usize),
+    /// A stop string is empty, or past [`Request::MAX_STOP_BYTES`].
     #[error("a stop string has {0} bytes, but must have 1 to {limit}", limit = Request::MAX_STOP_BYTES)]
     StopLength(usize),
+    /// The choice of tool names one that is not defined.
     #[error("tool_choice names {0:?}, which is not among the tools")]
     UnknownTool(String),
+    /// A call is required, and no tool is allowed.
     #[error("tool_choice requires a call, but there are no tools")]
     NoTools,
+    /// A tool's name is empty, or has a character that would end it.
     #[error("{0:?} cannot name a tool; use letters, digits, underscores and hyphens")]
     ToolName(String),
+    /// A tool's parameters are neither an object nor null.
     #[error("the parameters of the tool {0:?} must be a JSON Schema object")]
     ToolSchema(String),
+    /// A grammar would have to start in the middle of a message.
     #[error("a reply that continues a message cannot have a format or a required call")]
     ContinuedFormat,
+    /// A format or a strict tool has no grammar.
     #[error("{field} cannot be enforced: {cause}")]
-    Grammar { field: String, cause: String },
+    Grammar {
+        /// Which, with the path to the keyword at fault.
+        field: String,
+        /// What is wrong with it.
+        cause: String,
+    },
 }
 
 /// What a caller can do about a [`RequestError`]. A failure after a request was accepted is an

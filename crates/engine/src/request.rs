@@ -37,22 +37,42 @@ pub struct Request {
 
 /// A request was refused before any work was done on it.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-#[expect(missing_docs, reason = "the messages say it")]
 pub enum RequestError {
+    /// It has no tokens.
     #[error("the prompt is empty")]
     EmptyPrompt,
+    /// It has more than the context holds.
     #[error("the prompt has {tokens} tokens, but the context holds {context}")]
-    PromptTooLong { tokens: usize, context: usize },
+    PromptTooLong {
+        /// Those of the prompt.
+        tokens: usize,
+        /// Those that the context holds.
+        context: usize,
+    },
+    /// It has images, and the scheduler has no [`crate::Gallery`].
     #[error("the prompt has an image, but the engine has no vision tower")]
     NoTower,
+    /// An image is too large for the tower, or for the one step that must read it.
     #[error("an image needs {tokens} tokens at once, but the limit is {most}")]
-    ImageTooLong { tokens: usize, most: usize },
+    ImageTooLong {
+        /// Those that it needs.
+        tokens: usize,
+        /// Those that there is room for.
+        most: usize,
+    },
+    /// An image does not lie inside the prompt, after the others.
     #[error("the image at index {0} is empty, overlaps the one before it, or ends the prompt")]
     MisplacedImage(usize),
+    /// A setting or a token is out of range.
     #[error(transparent)]
     Settings(#[from] SequenceError),
+    /// It could be taken later.
     #[error("the queue is full, with {limit} requests waiting; try again shortly")]
-    QueueFull { limit: usize },
+    QueueFull {
+        /// How many may wait.
+        limit: usize,
+    },
+    /// [`crate::Engine::drain`] was called.
     #[error("the engine is shutting down")]
     Draining,
 }

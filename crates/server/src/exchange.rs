@@ -200,9 +200,7 @@ impl<D: Dialect> Exchange<D> {
 }
 
 fn numbered((choice, reply): (usize, Reply)) -> BoxStream<'static, Numbered> {
-    let next =
-        move |mut reply: Reply| async move { Some(((choice, reply.next_async().await?), reply)) };
-    stream::unfold(reply, next).boxed()
+    reply.into_stream().map(move |event| (choice, event)).boxed()
 }
 
 fn log(finish: &Finish) {

@@ -43,6 +43,7 @@ impl Failure {
 
     pub fn report(&self) {
         let hint = match self {
+            #[cfg(feature = "cuda")]
             Self::Volano(Error::Cuda(_)) => "; to run without a GPU, pass --device cpu",
             _ if self.is_prompt_too_long() => {
                 "; shorten it, or raise --context if the model and the memory allow"

@@ -153,13 +153,33 @@ impl Reply {
         Err(EngineError::Stopped)
     }
 
-    /// Awaits the next event, on any runtime.
+    /// Like [`Self::wait_for_message`], without blocking a thread.
+    pub async fn message_async(mut self) -> Result<(Message, Finish), EngineError> {
+        let mut message = Message::assistant("");
+        while let Some(event) = self.next_async().await {
+            match event? {
+                Event::Finished(finish) => return Ok((message, finish)),
+                event => message.absorb(&event),
+            }
+        }
+        Err(EngineError::Stopped)
+    }
+
+    /// Awaits the next event, on any runtime. If the future is dropped, no event is lost.
     pub async fn next_async(&mut self) -> Option<Result<Event, EngineError>> {
         if self.ready.is_empty() {
             let event = self.stream.as_mut()?.next_async().await?;
             self.absorb(event);
         }
         self.ready.pop_front()
+    }
+
+    /// Its events as a `Stream` of the `futures` crates, on any runtime.
+    pub fn into_stream(
+        self,
+    ) -> impl futures_util::Stream<Item = Result<Event, EngineError>> + Send + Unpin {
+        let next = |mut reply: Self| async move { Some((reply.next_async().await?, reply)) };
+        Box::pin(futures_util::stream::unfold(self, next))
     }
 
     /// The next event if one comes within `timeout`. `None` also follows the last event.
