@@ -154,7 +154,9 @@ def write_family(family: Family) -> None:
         write_expected(folder, tokens, folder / "cases" / f"{case}.safetensors")
     write_json(folder / "config.json", default)
     if "mtp_num_hidden_layers" in family.config:
-        add_head(load(folder, torch.float32), folder)
+        text = add_head(load(folder, torch.float32), folder)
+        if "ple_layer_ids" in family.config:
+            write_expected(folder, text, folder / "cases" / "drafted.safetensors")
 
 
 def write_mxfp4() -> None:

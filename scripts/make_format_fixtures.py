@@ -108,6 +108,13 @@ def write_fp8() -> None:
     write("fp8", method("fp8", weight_block_size=[8, 128]), modules)
 
 
+def nvfp4(weight: Tensor) -> Module:
+    packed, scale, outer = NVFP4QTensor.quantize(weight, 16)
+    decoded = packed.dequantize(scale=scale, double_scale=outer, block_sizes={-1: 16})
+    module = {"weight": packed._quantized_data, "weight_scale": scale}
+    return module | {"weight_scale_2": outer, "decoded": decoded}
+
+
 def write_modelopt() -> None:
     modules = {}
     cases: dict[str, Json] = {
@@ -122,10 +129,7 @@ def write_modelopt() -> None:
         scale = scale[:, None, :, None] if name == "block" else scale.squeeze()
         modules[name] = {"weight": packed._quantized_data, "weight_scale": scale}
         modules[name] |= {"decoded": decoded, "input_scale": torch.tensor(1.0)}
-    packed, scale, outer = NVFP4QTensor.quantize(weights(8, 80), 16)
-    decoded = packed.dequantize(scale=scale, double_scale=outer, block_sizes={-1: 16})
-    modules["nvfp4"] = {"weight": packed._quantized_data, "weight_scale": scale}
-    modules["nvfp4"] |= {"weight_scale_2": outer, "decoded": decoded}
+    modules["nvfp4"] = nvfp4(weights(8, 80))
     write("modelopt", method("modelopt"), modules)
 
 

@@ -18,7 +18,7 @@ from make_fixtures import FIXTURES, load, write_json
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from seeded_families import Json, seeded_model
-from seeded_towers import SEEING, Seeing
+from seeded_towers import SEEING, Seeing, values_with_tower
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoProcessor
 
@@ -115,7 +115,7 @@ def extended(inputs: Json, tokens: torch.Tensor) -> Json:
     return inputs | types | {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
-def write_expected(folder: Path) -> bool:
+def write_expected(folder: Path, **sampling: Any) -> bool:
     """Fails if the reply holds a special token."""
     processor, model = AutoProcessor.from_pretrained(folder), load(folder, torch.float32)
     images = [Image.open(VISION / name) for name in IMAGES]
@@ -129,6 +129,7 @@ def write_expected(folder: Path) -> bool:
         do_sample=False,
         output_logits=True,
         return_dict_in_generate=True,
+        **sampling,
     )
     if reply.sequences[0, length:].max() >= processor.tokenizer.vocab_size:
         return False
@@ -181,7 +182,7 @@ def write_family(checkout: str, family: Seeing) -> None:
     folder, settings = VISION / family.name, family.settings()
     for seed in range(100):
         shutil.rmtree(folder, ignore_errors=True)
-        seeded_model(settings, seed).bfloat16().save_pretrained(
+        seeded_model(settings, seed, values_with_tower).bfloat16().save_pretrained(
             folder, save_original_format=family.name != "qwen3_vl_moe"
         )
         as_published(family, folder / "model.safetensors")

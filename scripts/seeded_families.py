@@ -330,23 +330,17 @@ def factory(settings: Json) -> Any:
 
 def seeded_values(family: str, name: str, shape: torch.Size) -> torch.Tensor:
     """Weights large enough, and norms and biases uneven enough, that every part matters."""
-    if name.endswith("bias"):
-        return 0.3 * torch.randn(shape)
     if "hc_norm" in name:
         # As wild as the published ones, which also makes up for the mean over gated streams.
         return 2.5 * torch.randn(shape)
     if "norm" in name:
         adds_one = family.startswith(("qwen3_5", "qwen3_next", "qwen4", "gemma3"))
-        plain = ("linear_attn", "visual", "vision_tower")
-        offset = adds_one and not any(module in name for module in plain)
+        offset = adds_one and "linear_attn" not in name
         # Gemma 4 leaves the scale of attention to these weights.
         gain = 0.25 if family.startswith("gemma4") and "q_norm" in name else 1.0
         return gain * (0.5 + torch.rand(shape)) - float(offset)
-    if name.endswith(("_min", "_max")):
-        # The first layer's products clamp their inputs alike, and later ones do not.
-        alike = ".0." in name and "input" in name
-        bound = torch.tensor(1.5) if alike else 1 + torch.rand(shape)
-        return -bound if name.endswith("_min") else bound
+    if name.endswith("bias"):
+        return 0.3 * torch.randn(shape)
     if name.endswith("A_log"):
         # From heads that remember a few positions to heads that remember them all.
         return torch.linspace(-5, 0, shape[0])
@@ -355,8 +349,6 @@ def seeded_values(family: str, name: str, shape: torch.Size) -> torch.Tensor:
     if name.endswith(("scale", "scalar")):
         return (0.5 + torch.rand(shape)) * (4 if name.endswith("router.scale") else 1)
     gain, inputs = (1.4 if "proj" in name else 2.0), shape[-1]
-    if len(shape) > 3:
-        inputs = shape[1:].numel()
     if family == "gpt_oss" and "experts" in name:
         # Enough to reach the clamp.
         gain, inputs = (4.0 if "gate_up" in name else 0.15), shape[1]
@@ -364,13 +356,13 @@ def seeded_values(family: str, name: str, shape: torch.Size) -> torch.Tensor:
     return values
 
 
-def seeded_model(settings: Json, seed: int = 0) -> Any:
+def seeded_model(settings: Json, seed: int = 0, draw: Any = seeded_values) -> Any:
     torch.manual_seed(seed)
     model = factory(settings).from_config(AutoConfig.for_model(**deepcopy(settings)))
     stored = ("layer_scalar", "_min", "_max", "std_bias", "std_scale")
     scalars = [item for item in model.named_buffers() if item[0].endswith(stored)]
     for name, weight in [*model.named_parameters(), *scalars]:
-        values = seeded_values(settings["model_type"], name, weight.shape)
+        values = draw(settings["model_type"], name, weight.shape)
         # All three float types hold these exactly, so a bf16 run errs only in its arithmetic.
         weight.data = values.bfloat16().half().float()
     return model

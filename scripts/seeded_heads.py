@@ -100,9 +100,9 @@ def greedy_drafts(model: Any, head: Head, tokens: list[int]) -> list[int]:
     return drafts
 
 
-def add_head(model: Any, folder: Path) -> None:
+def add_head(model: Any, folder: Path) -> torch.Tensor:
     """Adds a head to the checkpoint of `model`, and records what it makes of a text in which each
-    number of its drafts is right in turn."""
+    number of its drafts is right in turn. Returns that text."""
     kind = StreamsHead if hasattr(model.config, "hc_count") else Head
     head, path = kind(model.get_decoder()), folder / "model.safetensors"
     tensors = {f"mtp.{name}": x.bfloat16() for name, x in head.state_dict().items()}
@@ -123,3 +123,4 @@ def add_head(model: Any, folder: Path) -> None:
         "drafts": torch.tensor(drafts).int(),
     }
     save_file(expected, folder / "cases" / "head.safetensors")
+    return expected["tokens"].long()

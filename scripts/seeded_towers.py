@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from seeded_families import (
     COMMON,
     EXPERTS,
@@ -12,6 +13,7 @@ from seeded_families import (
     SHARED,
     SLIDING,
     Json,
+    seeded_values,
 )
 
 # The id of the first special token.
@@ -73,6 +75,22 @@ GEMMA4_PROCESSOR: Json = {
     "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
     "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
 }
+
+
+def values_with_tower(family: str, name: str, shape: torch.Size) -> torch.Tensor:
+    """As `seeded_values`, with plain norms, convolutions and bounds that suit a tower."""
+    if name.endswith("bias"):
+        return 0.3 * torch.randn(shape)
+    if name.endswith(("_min", "_max")):
+        # The first layer's products clamp their inputs alike, and later ones do not.
+        alike = ".0." in name and "input" in name
+        bound = torch.tensor(1.5) if alike else 1 + torch.rand(shape)
+        return -bound if name.endswith("_min") else bound
+    if len(shape) > 3:
+        flat = torch.Size([shape[0], shape[1:].numel()])
+        return seeded_values(family, name, flat).view(shape)
+    in_tower = "visual" in name or "vision_tower" in name
+    return seeded_values("" if in_tower and family != "gemma4" else family, name, shape)
 
 
 @dataclass(frozen=True)

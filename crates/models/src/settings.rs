@@ -9,6 +9,8 @@ use crate::Result;
 pub(crate) const MAX_LAYERS: usize = 1024;
 /// So is a wider head than this.
 pub(crate) const MAX_HEAD_WIDTH: usize = 1024;
+/// And a wider vector, where the config alone decides that one is made.
+pub(crate) const MAX_WIDTH: usize = 1 << 18;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {

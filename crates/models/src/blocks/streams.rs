@@ -5,7 +5,8 @@ use volano_checkpoint::Config;
 use volano_program::{Blend, Curve, Norm, Op, Spread, Value};
 
 use crate::decoder::{Branch, Decoder};
-use crate::{Result, linear::Stored, settings::size_up_to};
+use crate::settings::{MAX_WIDTH, size_up_to};
+use crate::{Result, linear::Stored};
 
 /// More streams than this is a damaged config.
 const MAX_STREAMS: usize = 16;
@@ -21,10 +22,8 @@ impl Decoder<'_> {
     /// Makes the residual into copies of itself.
     pub fn split_residual(&mut self, config: &Config) -> Result<Streams> {
         let count = size_up_to(config, "hc_count", MAX_STREAMS)?;
-        if self.settings.width.saturating_mul(count) > 1 << 22 {
-            return Err(config.invalid("hidden_size", "at most 2^22 over all streams").into());
-        }
-        self.residual = self.graph.repeat(self.residual, count * self.settings.width, "streams");
+        let width = size_up_to(config, "hidden_size", MAX_WIDTH)?;
+        self.residual = self.graph.repeat(self.residual, count * width, "streams");
         Ok(*self.streams.insert(Streams { count, rank: config.size("hc_lowrank")? }))
     }
 

@@ -8,7 +8,7 @@ use volano_program::{Activation, Attention, Gate, Norm, Op, Places, Rotary, Tili
 use super::Sources;
 use super::encoder::{self, Encoder, MAX_SIDE, MAX_TOKENS};
 use crate::graph::{Input, UNBOUNDED};
-use crate::settings::{MAX_HEAD_WIDTH, MAX_LAYERS, size_up_to};
+use crate::settings::{MAX_HEAD_WIDTH, MAX_LAYERS, MAX_WIDTH, size_up_to};
 use crate::{ModelError, Result, Vision, linear::Stored, modules::Modules};
 
 pub(crate) fn tower(sources: &Sources<'_>) -> Result<Vision> {
@@ -105,14 +105,11 @@ struct Clipped {
 impl Layer {
     fn read(config: &Config) -> Result<Self> {
         let width = size_up_to(config, "head_dim", MAX_HEAD_WIDTH)?;
+        let heads = |key| size_up_to(config, key, MAX_WIDTH / width);
         Ok(Self {
-            heads: [
-                config.size("num_attention_heads")?,
-                config.size("num_key_value_heads")?,
-                width,
-            ],
+            heads: [heads("num_attention_heads")?, heads("num_key_value_heads")?, width],
             rotary: encoder::axial_rotary(config, ("head_dim", width), 100.0, [2, 1])?,
-            inner_width: config.size("intermediate_size")?,
+            inner_width: size_up_to(config, "intermediate_size", MAX_WIDTH)?,
             is_clipped: config.flag("use_clipped_linears")?,
         })
     }

@@ -86,6 +86,8 @@ fn a_config_that_disagrees_with_the_weights() {
     refuses("llama", json!({ "num_hidden_layers": 1 }), "has the tensor model.layers.1.");
     refuses("llama", json!({ "mlp_bias": false }), "model.layers.0.mlp.down_proj.bias");
     refuses("llama", json!({ "num_key_value_heads": 4 }), "k_proj.weight has shape [128, 64]");
+    refuses("qwen4_exp", json!({ "split_ngram_parts": 13 }), "ngram_embedding.shard_12.weight");
+    refuses("qwen4_exp", json!({ "ple_layer_ids": [] }), "has the tensor model.layers.0.ple.");
     refuses("qwen3", json!({ "tie_word_embeddings": false }), "no tensor lm_head.weight");
     refuses("qwen3", json!({ "layer_types": ["full_attention"] }), "a list of 2");
     let sliding = json!({ "layer_types": ["sliding_attention", "full_attention"] });
@@ -108,6 +110,10 @@ fn absurd_sizes_of_experts_and_recurrent_layers() {
     for (family, keys) in [
         ("qwen3_next", &hybrid[..]),
         ("qwen3_5_moe", &hybrid),
+        ("qwen4_exp", &hybrid),
+        ("qwen4_exp", &["hc_count", "hc_lowrank", "ple_embed_dim", "ple_conv_kernel_size"]),
+        ("qwen4_exp", &["ngram_size", "heads_per_ngram", "split_ngram_parts"]),
+        ("qwen4_exp", &["indexer_n_heads", "indexer_head_dim", "indexer_compress_ratio"]),
         ("gpt_oss", &["num_local_experts", "intermediate_size"]),
         ("gemma4", &["global_head_dim", "vocab_size_per_layer_input"]),
         ("gemma4_moe", &["top_k_experts", "num_global_key_value_heads"]),
@@ -130,6 +136,11 @@ fn settings_that_the_sparse_and_hybrid_families_cannot_honour() {
         ("qwen3_5", "layer_types", json!(["linear_attention", "sliding_attention"])),
         ("qwen3_next", "partial_rotary_factor", json!(1.5)),
         ("qwen3_next", "linear_num_value_heads", json!(3)),
+        ("qwen4_exp", "output_gate_type", json!("tanh")),
+        ("qwen4_exp", "indexer_kv_heads", json!(2)),
+        ("qwen4_exp", "indexer_compress_ratio", json!(3)),
+        ("qwen4_exp", "ple_layer_ids", json!([0])),
+        ("qwen4_exp", "eos_token_id", json!([])),
         ("gpt_oss", "swiglu_limit", json!(-1)),
         ("gemma3", "attn_logit_softcapping", json!(50)),
         ("gemma3", "use_bidirectional_attention", json!(true)),

@@ -95,6 +95,22 @@ fn parameters_are_counted_alike_in_every_form() {
     }
 }
 
+/// The count is that of transformers, for the sizes of Qwen3.8-Flash-Next.
+#[test]
+fn the_largest_model_is_built_from_its_config_without_making_its_weights() {
+    let sizes = json!({
+        "model_type": "qwen4_exp_text", "vocab_size": 248_320, "hidden_size": 2560,
+        "num_hidden_layers": 48, "num_attention_heads": 24, "linear_num_value_heads": 48,
+        "partial_rotary_factor": 0.25, "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640, "ple_layer_ids": [2], "eos_token_id": 0,
+        "indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+    });
+    let folder = Variant::new("qwen4_exp", &sizes);
+    let random = Checkpoint::open_random(folder.0.path(), "q4_k".parse().ok()).unwrap();
+    assert_eq!(volano_models::build(&random).unwrap().parameters, 176_943_899_520);
+}
+
 /// What MLX stores for one of Qwen's tensors, with or without the one in its norms.
 fn as_mlx((name, dtype, shape, bytes): Tensor, adds_one: bool) -> Vec<Tensor> {
     let name = format!("language_model.{name}").replace("shard_", "shards.");

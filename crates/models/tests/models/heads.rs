@@ -54,11 +54,8 @@ impl Expected {
     /// The share of rows whose drafts are all as recorded, when masks force the text on the model.
     fn agreement(&self, device: &dyn Device, program: &Program) -> f32 {
         let force = |position: usize, count| {
-            let mask = |(draft, &token): (usize, &TokenId)| {
-                let mut allowed = vec![0; token as usize / 32];
-                allowed.push(1 << (token % 32));
-                Mask { row: 0, draft, allowed }
-            };
+            let mask =
+                |(draft, &token): (usize, &TokenId)| Mask { row: 0, draft, allowed: only(token) };
             self.tokens[position..][..count].iter().enumerate().map(mask).collect::<Vec<_>>()
         };
         let (mut position, output) = (10, Output::Sample);
@@ -78,6 +75,11 @@ impl Expected {
         }
         agreed / rows
     }
+}
+
+/// The mask that allows one token.
+pub fn only(token: TokenId) -> Vec<u32> {
+    [vec![0; token as usize / 32], vec![1 << (token % 32)]].concat()
 }
 
 fn step(input: Input) -> Step {

@@ -5,5 +5,6 @@ mod fixture;
 mod formats;
 mod heads;
 mod quantized;
+mod served;
 mod towers;
 mod transformers;

@@ -18,7 +18,7 @@ const PROMPT_TOKENS: usize = 50;
 
 /// The mean error that a run may have, in nats.
 #[derive(Clone, Copy)]
-enum Limit {
+pub enum Limit {
     /// For the same arithmetic in another order.
     Exact,
     /// One and a half times that of transformers' own run in bf16.
@@ -28,8 +28,8 @@ enum Limit {
 }
 
 /// A text, and transformers' likeliest tokens after each of its positions.
-struct Expected {
-    tokens: Vec<TokenId>,
+pub struct Expected {
+    pub tokens: Vec<TokenId>,
     ids: Vec<TokenId>,
     logprobs: Vec<f32>,
     bf16_error: f32,
@@ -43,7 +43,7 @@ struct Expected {
 }
 
 impl Expected {
-    fn read(name: &str) -> Self {
+    pub fn read(name: &str) -> Self {
         let bytes = fs::read(fixture(&format!("{name}.safetensors"))).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let words = |name| file.tensor(name).unwrap().data().as_chunks::<4>().0.iter().copied();
@@ -97,7 +97,21 @@ impl Expected {
         Coordinates { listed: listed.unwrap_or_default().to_vec(), lag }
     }
 
-    fn positions(&self) -> usize {
+    /// The tokens that were kept after a position, with their logprobs.
+    pub fn likeliest(&self, position: usize) -> impl ExactSizeIterator<Item = (TokenId, f32)> {
+        let kept = self.ids.len() / self.positions();
+        self.ids.iter().copied().zip(self.logprobs.iter().copied()).skip(position * kept).take(kept)
+    }
+
+    pub fn limit(&self, limit: Limit) -> f32 {
+        match limit {
+            Limit::Exact => 1e-4,
+            Limit::Rounded => 1.5 * self.bf16_error,
+            Limit::Quantized => 0.1,
+        }
+    }
+
+    pub fn positions(&self) -> usize {
         self.tokens.len() - 1
     }
 
@@ -131,14 +145,15 @@ impl Expected {
         let scored = backend.receive().unwrap().remove(0).unwrap();
         assert_eq!(scored.len(), positions.len());
 
-        let (vocabulary, kept) = (logits.len() / scored.len(), self.ids.len() / self.positions());
+        let vocabulary = logits.len() / scored.len();
         let mut errors = Vec::new();
         for ((position, logits), token) in positions.zip(logits.chunks(vocabulary)).zip(scored) {
             let total = log_sum_exp(logits).expect("the logits should be finite");
             let logprob = |id: TokenId| logits[id as usize] - total;
             assert!((token.logprob - logprob(self.tokens[position + 1])).abs() < 1e-3);
-            let wanted = self.ids.iter().zip(&self.logprobs).skip(position * kept).take(kept);
-            let sum: f32 = wanted.map(|(&id, expected)| (logprob(id) - expected).abs()).sum();
+            let wanted = self.likeliest(position);
+            let kept = wanted.len();
+            let sum: f32 = wanted.map(|(id, expected)| (logprob(id) - expected).abs()).sum();
             errors.push(sum / kept as f32);
         }
         errors
@@ -187,11 +202,7 @@ fn compare(device: &dyn Device, model: Model, name: &str, limit: Limit) {
         .flat_map(|positions| expected.errors(backend, windowed, Kind::Prompt, positions))
         .collect();
 
-    let limit = match limit {
-        Limit::Exact => 1e-4,
-        Limit::Rounded => 1.5 * expected.bf16_error,
-        Limit::Quantized => 0.1,
-    };
+    let limit = expected.limit(limit);
     let [prefill, decode] =
         [prefill, decode].map(|errors| errors.iter().sum::<f32>() / errors.len() as f32);
     let report = format!("{name}: prefill errs by {prefill:.2e}, decode by {decode:.2e}");
@@ -244,6 +255,13 @@ fn mxfp4(device: &dyn Device, limit: Limit) {
     }
 }
 
+/// With its n-gram table in quantized shards, and with images.
+fn quantized_qwen4(device: &dyn Device, limit: Limit) {
+    for name in ["fp8", "nvfp4", "mlx"].map(|format| format!("quantized/qwen4_exp-{format}")) {
+        compare(device, open(&name), &format!("{name}/expected"), limit);
+    }
+}
+
 fn real_model(device: &dyn Device) {
     let checkpoint =
         Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_| Ok(()), |_| {}).unwrap();
@@ -277,6 +295,18 @@ macro_rules! on_device {
         $(#[$attribute])?
         fn with_images() {
             images(&$device, Limit::$limit);
+        }
+
+        #[test]
+        $(#[$attribute])?
+        fn qwen4_exp_quantized() {
+            quantized_qwen4(&$device, Limit::$quantized_limit);
+        }
+
+        #[test]
+        $(#[$attribute])?
+        fn qwen4_exp_with_the_prefix_cache_and_drafts() {
+            crate::served::check(&$device, Limit::$limit);
         }
 
         #[test]
