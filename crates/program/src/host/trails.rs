@@ -52,12 +52,24 @@ impl Trails<TokenId> {
         Self::new(1, op.multipliers.len())
     }
 
+    /// Notes a holder's token, and returns the table's rows for it.
+    pub fn next_rows(
+        &mut self,
+        op: &Ngrams,
+        holder: usize,
+        position: usize,
+        token: TokenId,
+    ) -> impl Iterator<Item = usize> {
+        self.keep(holder, position, &[token]);
+        let trails = &*self;
+        op.rows(token, (0..position).rev().map(move |at| trails.at(holder, at)[0]))
+    }
+
     /// Notes the span's tokens, and returns the table's rows for each in turn.
     pub fn rows(&mut self, op: &Ngrams, span: &Span<'_>) -> Vec<usize> {
         let mut rows = Vec::with_capacity(span.tokens.len() * op.heads.len());
         for (position, &token) in span.positions().zip(&span.tokens) {
-            self.keep(span.slot, position, &[token]);
-            rows.extend(op.rows(token, (0..position).rev().map(|at| self.at(span.slot, at)[0])));
+            rows.extend(self.next_rows(op, span.slot, position, token));
         }
         rows
     }
