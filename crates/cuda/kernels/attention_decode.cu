@@ -88,9 +88,12 @@ struct Split {
   INLINE void attend(float2 (&statistics)[WARPS][BLOCK_HEADS], Barrier& filled, u32& parity, bool appends) const {
     Heads& staged = *reinterpret_cast<Heads*>(arena + WARPS * TILE_BYTES);
     const u32 lane = lane_index();
+    // The kernel before this one may still be appending this token and those before it in the pass.
+    const bool is_settled = appends || !dropped_positions(place) && (begin + warp + 1) * KEYS + piece.owner <= place.position;
     appends &= piece.index + 1 == piece.count;
-    request(begin + warp, filled);
+    if (is_settled) request(begin + warp, filled);
     transform_heads(staged, appends);
+    if (!is_settled) request(begin + warp, filled);
     if (begin + warp >= end) return;
 
     RunningSoftmax<WarpUnit, KEYS> softmax{{}, {shared_address(staged.queries), BLOCK_HEADS > 8 ? QUERY_GROUP_BYTES : 0}, part};
@@ -158,7 +161,6 @@ attention_decode(const __grid_constant__ Layer layer, const Sink sink, const Pic
   if (lane_index() == 0) filled.start(BULK_ARRIVALS);
   publish_shared_writes();
   __syncwarp();
-  if (!appends) await_input();
 
   u32 parity = 0;
   for (u32 index = blockIdx.x;; index += gridDim.x) {

@@ -13,6 +13,10 @@ struct Barrier {
   INLINE void arrive() {
     asm volatile("{.reg .b64 token; mbarrier.arrive.shared.b64 token, [%0];}" ::"r"(shared_address(this)) : "memory");
   }
+  // Arrives, and keeps the phase open until bulk copies have brought this many bytes.
+  INLINE void expect(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
   // Waits for the end of the phase with this parity. The first is even.
   INLINE void wait(u32 parity) {
 #if CAPABILITY >= 90

@@ -19,9 +19,6 @@ struct Cores {
 // 16 rows of `b`, for each of its columns.
 #if CAPABILITY == 90
 
-#define NAMES_72 NAMES_64 ",%32,%33,%34,%35"
-#define SUMS_72(i) SUMS_64(i), SUMS_8(i + 8)
-
 // The strides are between cores along the sum, and across it.
 INLINE u64 describe_cores(u32 address, u32 along, u32 across) {
   return u64(across / 16) << 32 | (along / 16 << 16) + address % (1 << 18) / 16;
@@ -35,13 +32,7 @@ template <bool ADDS, int GROUPS> INLINE void multiply_cores(float (&sums)[GROUPS
 }
 
 template <int GROUPS> INLINE void multiply_cores_transposed(float (&sums)[GROUPS][4], const Fragment& a, Cores b) {
-  constexpr bool TRANSPOSED = true;
-  const u64 descriptor = describe_cores(b.address, b.stride, CORE_BYTES);
-  static_assert(GROUPS == 8 || GROUPS == 9 || GROUPS == 12 || GROUPS == 16);
-  WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", FROM_REGISTERS)
-  WGMMA(72, "{%36,%37,%38,%39}, %40, 1, 1, 1, %41", FROM_REGISTERS)
-  WGMMA(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53", FROM_REGISTERS)
-  WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", FROM_REGISTERS)
+  wgmma<true>(sums, a, describe_cores(b.address, b.stride, CORE_BYTES));
 }
 
 #else

@@ -39,11 +39,14 @@ struct Layer {
   INLINE State& state(u32 slot, u32 head) const { return *reinterpret_cast<State*>(states + u64(slot) * slot_stride + head * STATE_BYTES); }
   INLINE float read(u32 token, u32 column) const { return column == NONE ? 0.f : __ldcg(input + u64(token) * input_stride + column); }
 
+  INLINE float2 raw_gates(u32 token, u32 head) const { return {read(token, STRENGTHS_AT + head), read(token, STEPS_AT + head)}; }
+
   // A token's write strength, and the logarithm of its decay.
-  INLINE float2 gates(u32 token, u32 head) const {
-    const float step = read(token, STEPS_AT + head) + step_biases[head];
-    return {damped(1.f, read(token, STRENGTHS_AT + head)), -decay_rates[head] * (fmaxf(step, 0.f) + log1pf(__expf(-fabsf(step))))};
+  INLINE float2 gates(float2 raw, u32 head) const {
+    const float step = raw.y + step_biases[head];
+    return {damped(1.f, raw.x), -decay_rates[head] * (fmaxf(step, 0.f) + log1pf(__expf(-fabsf(step))))};
   }
+  INLINE float2 gates(u32 token, u32 head) const { return gates(raw_gates(token, head), head); }
 };
 
 // The column of the input that feeds a head's channel, or NONE for padding.

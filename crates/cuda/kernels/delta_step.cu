@@ -81,14 +81,27 @@ INLINE void run_row(Recurrence& recurrence, const Layer& layer, const Sink& sink
   const bool writes = recurrence.part == 0 && recurrence.element < VALUE_WIDTH;
   const float weight = writes ? layer.norm[recurrence.element] : 0.f;
 
+  // Each token after the first is read while the one before it is taken in.
+  float next_inputs[TURNS], next_gate;
+  float2 next_gates;
+  auto read = [&](int index) {
+    const u32 token = first_token + index;
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++)
+      next_inputs[turn] = index < 0 ? __ldcg(&state.inputs[HISTORY + accepted + index][Recurrence::channel(turn)])
+                                    : layer.read(token, recurrence.filter(turn).column);
+    next_gate = layer.read(token, writes && index >= 0 ? GATES_AT + head * VALUE_WIDTH + recurrence.element : NONE);
+    next_gates = index < 0 ? __ldcg(&state.draft_gates[accepted + index]) : layer.raw_gates(token, head);
+  };
+
   NO_UNROLL for (int index = -accepted; index < int(place.leads); index++) {
     if (index == 0) await_input();
+    if (index <= 0) read(index);
     const u32 token = first_token + index;
     float inputs[TURNS];
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++)
-      inputs[turn] = index < 0 ? __ldcg(&state.inputs[HISTORY + accepted + index][Recurrence::channel(turn)]) : layer.read(token, recurrence.filter(turn).column);
-    const float gate = layer.read(token, writes && index >= 0 ? GATES_AT + head * VALUE_WIDTH + recurrence.element : NONE);
-    const float2 gates = index < 0 ? __ldcg(&state.draft_gates[accepted + index]) : layer.gates(token, head);
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++) inputs[turn] = next_inputs[turn];
+    const float gate = next_gate;
+    const float2 gates = index < 0 ? next_gates : layer.gates(next_gates, head);
+    if (index >= 0 && index + 1 < int(place.leads)) read(index + 1);
     const float2 recalled = recurrence.advance(inputs, gates);
 
     if (index >= 0 && writes)

@@ -1,14 +1,19 @@
 // Chooses experts for many tokens, one warp each, and counts each expert's tokens.
 #include "routing.cuh"
 #include "sorting.cuh"
+#include "step.cuh"
 
-extern "C" __global__ void experts_route(const Router router, Choice* choices, u32* counts, u32 tokens) {
+extern "C" __global__ void experts_route(const Router router, const Place* places, Choice* choices, u32* counts, u32 tokens) {
   let_next_kernel_start();
   const u32 token = blockIdx.x * (blockDim.x / 32) + warp_index(), rank = lane_index();
+  const bool is_idle = token >= tokens || places[token].idle();
   await_input();
   if (token >= tokens) return;
   Route route(router, token);
   route.choose();
   const float weight = route.weight(router);
-  if (rank < RANKS) choices[token * RANKS + rank] = {route.expert, weight, rank < CHOSEN ? atomicAdd(counts + route.expert, 1) : 0};
+  if (rank >= RANKS) return;
+  // An idle token's choice would only have more experts read.
+  if (is_idle) choices[token * RANKS + rank] = {NONE};
+  else choices[token * RANKS + rank] = {route.expert, weight, rank < CHOSEN ? atomicAdd(counts + route.expert, 1) : 0};
 }

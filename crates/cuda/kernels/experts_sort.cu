@@ -28,13 +28,16 @@ experts_sort(const FloatInput floats, Choice* choices, const u32* counts, Sorted
     Choice& choice = choices[token * RANKS + rank];
     const u32 expert = __ldcg(&choice.expert), arrival = __ldcg(&choice.arrival), start = blocks_before(expert) * block;
     if (lane_index() > 0) continue;
+    rows[rank] = NONE;
+    if (expert == NONE) continue;
     choice.row = rows[rank] = start + arrival;
     if (arrival % block == 0) sorted->blocks()[(start + arrival) / block] = {expert, start + __ldcg(counts + expert)};
   }
   __syncthreads();
 
   normalizer.convert(input, [&](u32 column, uint4 halves) {
-    UNROLL for (u32 row : rows) *reinterpret_cast<uint4*>(operand + operand_offset(row, column, COLUMNS, block)) = halves;
+    UNROLL for (u32 row : rows)
+      if (row != NONE) *reinterpret_cast<uint4*>(operand + operand_offset(row, column, COLUMNS, block)) = halves;
     if (HAS_SHARED) *reinterpret_cast<uint4*>(unsorted + operand_offset(token, column, COLUMNS, unsorted_block)) = halves;
   });
 }

@@ -74,6 +74,9 @@ struct Job {
 
   INLINE const Segment& segment() const { return projection.segments[which]; }
   INLINE u32 stored_tile() const { return expert * segment().tiles() + tile; }
+  template <class Codec> INLINE const u8* weights() const {
+    return segment().weights + u64(stored_tile()) * bytes_of<Codec>(slice.all_spans) + bytes_of<Codec>(slice.first);
+  }
 };
 
 // One warp's weights on their way through its own ring in shared memory.
@@ -98,7 +101,7 @@ template <u32 WARPS> struct WeightStream {
   // time: a deep queue of loads would hold up that kernel's input and output.
   INLINE void prime(const Job& job, bool gently) {
     Codecs::with(job.which, [&]<class Codec>() {
-      next = job.segment().weights + u64(job.stored_tile()) * bytes_of<Codec>(job.slice.all_spans) + bytes_of<Codec>(job.slice.first);
+      next = job.weights<Codec>();
       bytes_left = bytes_of<Codec>(job.slice.spans);
       for (u32 stage = 0; stage < stages && bytes_left > 0; stage++) {
         if (gently && stage > 0) filled[stage - 1].wait(0);
@@ -148,19 +151,37 @@ struct Epilogue {
   }
 
   // The sums are for the eight tokens from `first_token` on.
-  template <class To, class With = Finish> INLINE void write(const To& sink, u32 first_token, const float (&sums)[4], With finish = FINISH) const {
+  template <class To> INLINE void write(const To& sink, u32 first_token, const float (&sums)[4]) const {
     UNROLL for (u32 i = 0; i < 2; i++) {
       const u32 token = first_token + lane_index() % 4 * 2 + i;
-      const float upper = fmaf(sums[i], factor[0] * (1.f / OPERAND_SCALE), bias[0]);
-      const float lower = fmaf(sums[2 + i], factor[1] * (1.f / OPERAND_SCALE), bias[1]);
-      if (token >= sink.tokens || output >= end) continue;
-      if constexpr (With::GATED) {
-        sink.put(token, output, finish(upper, lower));
-      } else {
-        sink.put(token, output, finish(upper));
-        if (output + 8 < end) sink.put(token, output + 8, finish(lower));
-      }
+      if (token >= sink.tokens) continue;
+      finish(sums, i, [&](bool is_lower, float x) {
+        if (output + 8 * is_lower < end) sink.put(token, output + 8 * is_lower, x);
+      });
     }
+  }
+
+  // The same for a whole block of tokens. Each group's addresses are a fixed step from the last's.
+  template <u32 GROUPS> INLINE void write_block(const Sink& sink, u32 block, const float (&sums)[GROUPS][4]) const {
+    const u32 first_token = block * 8 * GROUPS + lane_index() % 4 * 2;
+    UNROLL for (u32 i = 0; i < 2; i++) {
+      u8 *upper = sink.address(first_token + i, output), *lower = sink.address(first_token + i, output + 8);
+      const int tokens = int(sink.tokens) - int(first_token + i);
+      const int upper_tokens = output < end ? tokens : 0, lower_tokens = output + 8 < end ? tokens : 0;
+      UNROLL for (int group = 0; group < GROUPS; group++, upper += sink.group_bytes(), lower += sink.group_bytes())
+        finish(sums[group], i, [&](bool is_lower, float x) {
+          sink.put_if(8 * group < (is_lower ? lower_tokens : upper_tokens), is_lower ? lower : upper, x);
+        });
+    }
+  }
+
+ private:
+  // Calls `put(is_lower, x)` with each output for the lane's token `i` of two.
+  template <class Put, class With = Finish> INLINE void finish(const float (&sums)[4], u32 i, Put put, With with = FINISH) const {
+    const float upper = fmaf(sums[i], factor[0] * (1.f / OPERAND_SCALE), bias[0]);
+    const float lower = fmaf(sums[2 + i], factor[1] * (1.f / OPERAND_SCALE), bias[1]);
+    if constexpr (With::GATED) put(false, with(upper, lower));
+    else put(false, with(upper)), put(true, with(lower));
   }
 };
 

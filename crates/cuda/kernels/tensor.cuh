@@ -83,25 +83,7 @@ struct WarpUnit {
 
 #if CAPABILITY == 90
 
-#define NAMES_8 "%0,%1,%2,%3"
-#define NAMES_16 NAMES_8 ",%4,%5,%6,%7"
-#define NAMES_32 NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define NAMES_48 NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define NAMES_64 NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define NAMES_96 NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define NAMES_128 NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
-#define SUMS_48(i) SUMS_32(i), SUMS_16(i + 4)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
-#define SUMS_96(i) SUMS_64(i), SUMS_32(i + 8)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
-#define WGMMA(N, operands, ...)                                                                       \
-  if constexpr (GROUPS == N / 8)                                                                      \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" NAMES_##N "}, " operands ";" \
-                 : SUMS_##N(0) : __VA_ARGS__);
-#define FROM_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSED))
+#include "wgmma.cuh"
 
 // Four neighbouring warps that share each read of a panel. The bits are those of `WarpUnit`.
 struct GroupUnit {
@@ -116,22 +98,18 @@ struct GroupUnit {
 
   template <int GROUPS>
   static INLINE void multiply(float (&sums)[GROUPS][4], const Fragment& a, u32 panel, u32 stride, u32 column) {
-    issue<false>(sums, a, describe(panel, stride) + column / 8);
+    wgmma<false>(sums, a, describe(panel, stride) + column / 8);
   }
 
   // Rows that outlive a product must come this way, because ptxas 13.0
   // reuses the registers of a fragment that was loaded outside the loop that multiplies it.
   template <int GROUPS>
   static INLINE void multiply(float (&sums)[GROUPS][4], SharedRows rows, u32 panel, u32 stride, u32 column) {
-    const u64 a = describe(rows.panel, rows.stride) + column / 8, b = describe(panel, stride) + column / 8;
-    static_assert(GROUPS == 2 || GROUPS == 4 || GROUPS == 8);
-    WGMMA(16, "%8, %9, 1, 1, 1, 0, 0", "l"(a), "l"(b))
-    WGMMA(32, "%16, %17, 1, 1, 1, 0, 0", "l"(a), "l"(b))
-    WGMMA(64, "%32, %33, 1, 1, 1, 0, 0", "l"(a), "l"(b))
+    wgmma(sums, describe(rows.panel, rows.stride) + column / 8, describe(panel, stride) + column / 8);
   }
 
   static INLINE void multiply_transposed(float (&sums)[8][4], const Fragment& a, u32 panel, u32 stride) {
-    issue<true>(sums, a, describe(panel, stride));
+    wgmma<true>(sums, a, describe(panel, stride));
   }
 
  private:
@@ -144,17 +122,6 @@ struct GroupUnit {
   static INLINE u64 describe(u32 panel, u32 stride) {
     constexpr u64 SWIZZLE_128_BYTES = 1ull << 62;
     return SWIZZLE_128_BYTES | u64(stride / 16) << 32 | panel % (1 << 18) / 16;
-  }
-
-  template <bool TRANSPOSED, int GROUPS>
-  static INLINE void issue(float (&sums)[GROUPS][4], const Fragment& a, u64 descriptor) {
-    WGMMA(8, "{%4,%5,%6,%7}, %8, 1, 1, 1, %9", FROM_REGISTERS)
-    WGMMA(16, "{%8,%9,%10,%11}, %12, 1, 1, 1, %13", FROM_REGISTERS)
-    WGMMA(32, "{%16,%17,%18,%19}, %20, 1, 1, 1, %21", FROM_REGISTERS)
-    WGMMA(48, "{%24,%25,%26,%27}, %28, 1, 1, 1, %29", FROM_REGISTERS)
-    WGMMA(64, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", FROM_REGISTERS)
-    WGMMA(96, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53", FROM_REGISTERS)
-    WGMMA(128, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", FROM_REGISTERS)
   }
 };
 

@@ -24,6 +24,11 @@ impl Chip {
         if self.capability == 90 { 4 } else { 1 }
     }
 
+    /// Whether two blocks can share what they fetch, and multiply as the paired kernel does.
+    pub(crate) fn pairs_processors(self) -> bool {
+        self.capability == 90
+    }
+
     /// NVRTC's name for it. Hopper's own matrix instructions need the `a` target.
     pub(crate) fn architecture(self) -> String {
         format!("sm_{}{}", self.capability, if self.capability == 90 { "a" } else { "" })
@@ -46,10 +51,14 @@ impl Chip {
         if self.overlaps_kernels() { self.shared_bytes / 3 + 1024 } else { 0 }
     }
 
-    /// Dynamic shared memory for a block that leaves room for the next kernel's, on chips that
-    /// have enough for two.
+    /// Dynamic shared memory for each of `blocks` on one processor, on chips that have enough for two.
+    pub(crate) fn budget_among(self, blocks: usize) -> usize {
+        let share = |blocks: usize| self.shared_bytes / blocks - STATIC_SHARED_BYTES;
+        share(if self.overlaps_kernels() && share(2) >= 96 << 10 { blocks } else { 1 })
+    }
+
+    /// For a block that leaves room for the next kernel's.
     pub(crate) fn neighbourly_budget(self) -> usize {
-        let half = self.shared_bytes / 2 - STATIC_SHARED_BYTES;
-        if self.overlaps_kernels() && half >= 96 << 10 { half } else { self.whole_budget() }
+        self.budget_among(2)
     }
 }

@@ -70,6 +70,7 @@ const SOURCES: &[(&str, &str)] = embed! {
     "pool.cu"
     "project.cuh"
     "project_narrow.cu"
+    "project_paired.cu"
     "project_wide.cu"
     "routing.cuh"
     "run.cuh"
@@ -89,6 +90,8 @@ const SOURCES: &[(&str, &str)] = embed! {
     "threshold.cuh"
     "trail.cuh"
     "value.cuh"
+    "wgmma.cuh"
+    "wide.cuh"
 };
 
 /// The function `name` in the file `name.cu`, with the constants that give its shape.

@@ -4,6 +4,7 @@ use volano_program::Kind;
 
 /// The sizes of the blocks in which operands hold tokens. Each has its own projection kernel.
 pub(crate) const TOKEN_BLOCKS: [usize; 5] = [8, 16, 32, 64, 128];
+pub(crate) const LARGEST_BLOCK: usize = TOKEN_BLOCKS[TOKEN_BLOCKS.len() - 1];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Pass {
@@ -50,8 +51,5 @@ impl Pass {
 
 /// The smallest block that holds `tokens`, or else the largest.
 pub(crate) fn token_block(tokens: usize) -> usize {
-    TOKEN_BLOCKS
-        .into_iter()
-        .find(|&block| block >= tokens)
-        .unwrap_or(TOKEN_BLOCKS[TOKEN_BLOCKS.len() - 1])
+    TOKEN_BLOCKS.into_iter().find(|&block| block >= tokens).unwrap_or(LARGEST_BLOCK)
 }

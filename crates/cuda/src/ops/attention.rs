@@ -176,7 +176,8 @@ impl Lowered for Layer {
         let picks = picks.unwrap_or(arguments![None, 0, 0]);
         if pass.kind == Kind::Prompt || self.has_cache && !appends_itself {
             let queries = (pass.kind == Kind::Prompt).then_some(self.queries);
-            launches.push(start(self.append, [pass.tokens, 1, 1], 8).with(arguments![queries]));
+            let blocks = [pass.tokens, if queries.is_some() { 1 } else { 2 }, 1];
+            launches.push(start(self.append, blocks, 8).with(arguments![queries]));
         }
         if pass.kind == Kind::Prompt {
             let Prompt { kernel, warps, stages, shared_bytes, parts, sharing } = self.prompt;

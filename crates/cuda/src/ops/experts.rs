@@ -11,6 +11,7 @@ use super::{Lowered, Lowering};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
 use crate::pass::{Pass, TOKEN_BLOCKS, token_block};
+use crate::plan::Tables;
 use crate::resources::{Address, KernelId, Workspace};
 use crate::values::{Form, Sink, Stored};
 
@@ -18,13 +19,14 @@ use crate::values::{Form, Sink, Stored};
 const MAX_EXPERTS: usize = 1024;
 const MAX_RANKS: usize = 32;
 /// Up to this many tokens, sorting costs more than it saves, unless many of them share experts.
-const FEW_TOKENS: usize = 8;
+const FEW_TOKENS: usize = 5;
 /// As `kernels/sorting.cuh` has them.
 const CHOICE_BYTES: usize = 16;
 const BLOCK_BYTES: usize = 8;
 
 pub(super) struct Mixture {
     shape: Shape,
+    tables: Tables,
     /// The kernels' `Router` and `FloatInput`.
     router: [Argument; 4],
     floats: [Argument; 4],
@@ -69,6 +71,8 @@ struct Direct {
 
 struct DirectKernel {
     kernel: KernelId,
+    narrow: Narrow,
+    /// For a lone token.
     spread: Spread,
     segments: Segments,
 }
@@ -114,6 +118,7 @@ impl Mixture {
         let sorted = Sorted::new(op, shape, sink, lowering);
         Ok(Self {
             shape,
+            tables: lowering.tables,
             router: arguments![scores.address, scales, scores.stride(), 0],
             floats: lowering.float_input(op.input, op.norm.as_ref()),
             sink,
@@ -131,7 +136,7 @@ impl Mixture {
         launches.push(
             Launch::new(route, [pass.tokens.div_ceil(4), 1, 1], 4)
                 .with(self.router)
-                .with(arguments![choices, counts, pass.tokens]),
+                .with(arguments![self.tables.places(pass), choices, counts, pass.tokens]),
         );
         let sort = Launch::new(sort, [pass.tokens, 1, 1], normalizer_warps(routed.input))
             .with(self.floats);
@@ -284,7 +289,8 @@ impl Direct {
         let up =
             Narrow::new(&ups.tiles, shape.chosen * expert_tiles + shared_tiles, 1, lowering.chip);
         let down = Narrow::new(&downs.tiles, downs.tiles[0].count(), shape.ranks(), lowering.chip);
-        let (up_spread, down_spread) = (up.spread(1)?, down.spread(shape.ranks())?);
+        let (up_spread, down_spread) =
+            (up.spread_among(2, 1)?, down.spread_among(2, shape.ranks())?);
 
         let width = routed.inner.width.max(shared.map_or(0, |shared| shared.inner.width));
         let resources = &mut *lowering.resources;
@@ -295,21 +301,24 @@ impl Direct {
             width,
             FEW_TOKENS * shape.ranks(),
         );
-        let up =
+        let up_kernel =
             up.shape(ups.kernel("experts_up", inner.sink())).with("EXPERT_TILES", expert_tiles);
-        let down = down
+        let down_kernel = down
             .shape(downs.kernel("experts_down", sink))
             .with("EXPERT_SPANS", downs.tiles[0].spans());
-        let down = down.with("SHARED_SPANS", downs.tiles.get(1).map_or(0, |tiles| tiles.spans()));
+        let down_kernel =
+            down_kernel.with("SHARED_SPANS", downs.tiles.get(1).map_or(0, |tiles| tiles.spans()));
         Some(Self {
             inner,
             up: DirectKernel {
-                kernel: resources.kernel(shape.define(up)),
+                kernel: resources.kernel(shape.define(up_kernel)),
+                narrow: up,
                 spread: up_spread,
                 segments: ups,
             },
             down: DirectKernel {
-                kernel: resources.kernel(shape.define(down)),
+                kernel: resources.kernel(shape.define(down_kernel)),
+                narrow: down,
                 spread: down_spread,
                 segments: downs,
             },
@@ -324,18 +333,22 @@ impl Lowered for Mixture {
         }) else {
             return self.launch_sorted(pass, launches);
         };
-        let start = |kernel: &DirectKernel, sink: Sink| {
-            let launch = kernel
-                .spread
+        // With shorter rings, the blocks of all tokens run at once.
+        let up_spread = up.narrow.spread_among(pass.tokens.max(2), 1).unwrap_or(up.spread);
+        let start = |kernel: &DirectKernel, spread: Spread, sink: Sink| {
+            let launch = spread
                 .launch(kernel.kernel, pass.tokens)
                 .with(kernel.segments.arguments.iter().copied());
             launch.with(sink.arguments(pass)).with(self.router)
         };
         launches.push(
-            start(up, inner.sink()).with(self.floats).with(arguments![up.spread.weight_stages]),
+            start(up, up_spread, inner.sink())
+                .with(self.floats)
+                .with(arguments![up_spread.weight_stages]),
         );
         launches.push(
-            start(down, self.sink).with(arguments![inner.address, down.spread.weight_stages]),
+            start(down, down.spread, self.sink)
+                .with(arguments![inner.address, down.spread.weight_stages]),
         );
     }
 }

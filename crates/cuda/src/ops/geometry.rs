@@ -1,9 +1,11 @@
 //! How the work of a product is spread over a chip.
 
+use half::f16;
+
+use crate::launch::{Argument, Launch, arguments};
+use crate::pass::{LARGEST_BLOCK, Pass};
 use crate::tiles::{SPAN_COLUMNS, Tiles};
-use crate::{
-    Chip, compiler::Kernel, launch::Launch, pass::Pass, resources::KernelId, values::Stored,
-};
+use crate::{Chip, compiler::Kernel, resources::KernelId, values::Stored};
 
 /// The most warps in a block.
 pub(super) const MAX_WARPS: usize = 16;
@@ -53,7 +55,11 @@ impl Geometry {
         let tiles: Vec<usize> = segments.iter().map(Tiles::count).collect();
         let (spans, grain) =
             (most(segments, Tiles::spans), most(segments, |tiles| tiles.codec.stage_spans()));
-        let slices = BUSY_WARPS / tiles.iter().sum::<usize>().div_ceil(chip.processors);
+        let all_tiles: usize = tiles.iter().sum();
+        // A few long tiles leave most processors idle, so those that have one do all they can.
+        let is_scant = 4 * all_tiles <= chip.processors && spans >= 8 * MAX_WARPS;
+        let slices =
+            if is_scant { MAX_WARPS } else { BUSY_WARPS / all_tiles.div_ceil(chip.processors) };
         let slices = 1 << slices.clamp(1, spans.div_ceil(grain)).ilog2();
         Self {
             chip,
@@ -69,12 +75,22 @@ impl Geometry {
         self.tiles.iter().sum()
     }
 
+    /// Groups of `size` tiles, none of which has tiles of two segments.
+    fn groups(&self, size: usize) -> usize {
+        self.tiles.iter().map(|tiles| tiles.div_ceil(size)).sum()
+    }
+
     /// Takes the number of warps in a block with which the last block ends soonest.
     pub fn wide(&self, pass: &Pass, slices: usize, is_sorted: bool) -> Spread {
-        let piece_bytes = piece_spans(pass.block) * pass.block * 2 * SPAN_COLUMNS;
+        let piece_bytes = piece_spans(pass.block) * panel_bytes(pass.block);
         // Blocks that are short, or have little to multiply, share a processor with the next.
         let shares = is_sorted || pass.block <= 32;
-        let budget = if shares { self.chip.neighbourly_budget() } else { self.chip.whole_budget() };
+        let neighbours = match is_sorted && pass.block <= 16 && self.spans <= 16 {
+            // These end so soon that one of them is always starting.
+            true => 3,
+            false => 1 + usize::from(shares),
+        };
+        let budget = self.chip.budget_among(neighbours);
         let most_warps = if shares && pass.block > 32 { MAX_WARPS / 2 } else { MAX_WARPS };
         let spread = |warps: usize| {
             let lap_bytes = warps * self.stage_bytes;
@@ -84,7 +100,7 @@ impl Geometry {
                 (budget.saturating_sub(2 * lap_bytes) / piece_bytes).clamp(3, 6)
             };
             let weight_stages = ((budget - input_stages * piece_bytes) / lap_bytes).min(MAX_STAGES);
-            let groups: usize = self.tiles.iter().map(|tiles| tiles.div_ceil(warps)).sum();
+            let groups = self.groups(warps);
             Spread {
                 blocks: (pass.tokens.div_ceil(pass.block) * groups * slices)
                     .max(self.chip.processors),
@@ -106,6 +122,59 @@ impl Geometry {
     /// An upper bound on the warps that one slice of one block of tokens takes.
     pub fn most_jobs(&self) -> usize {
         self.tiles.iter().map(|tiles| tiles + MAX_WARPS).sum()
+    }
+}
+
+/// The launch of the paired kernel, in which each two blocks take tasks in turn. A task is one slice
+/// of two groups of tiles, for two blocks of tokens.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Paired {
+    processors: usize,
+    weight_stages: usize,
+    shared_bytes: usize,
+    /// The kernel's `Schedule`.
+    pub schedule: [Argument; 6],
+}
+
+impl Paired {
+    /// The warps of a block that multiply, and those that fetch.
+    const WARPS: usize = 8;
+    const FETCHING_WARPS: usize = 4;
+    const INPUT_STAGES: usize = 4;
+
+    /// `None` where the wide kernel is the faster, because this one would leave much of the chip idle.
+    pub fn new(geometry: &Geometry, tokens: usize, slices: usize) -> Option<Self> {
+        let Geometry { chip, spans, grain, .. } = *geometry;
+        let (pairs, blocks) = (chip.processors / 2, tokens.div_ceil(LARGEST_BLOCK));
+        let group_pairs = geometry.groups(Self::WARPS).div_ceil(2);
+        if !chip.pairs_processors() || blocks < 2 || 3 * blocks * group_pairs * slices < 2 * pairs {
+            return None;
+        }
+        let tasks = blocks.div_ceil(2) * group_pairs * slices;
+        // Where a last round would leave half the chip idle, that many tasks are cut in two.
+        let halved = if 2 * (tasks % pairs) <= pairs { tasks % pairs } else { 0 };
+        let input_bytes = Self::INPUT_STAGES * 2 * panel_bytes(LARGEST_BLOCK);
+        let lap_bytes = Self::WARPS * geometry.stage_bytes;
+        let weight_stages = chip.whole_budget().checked_sub(input_bytes)? / lap_bytes;
+        (weight_stages >= 2).then(|| Self {
+            processors: 2 * pairs,
+            weight_stages,
+            shared_bytes: input_bytes + weight_stages * lap_bytes,
+            schedule: arguments![group_pairs, slices, spans, grain, 2 * halved, tasks + halved],
+        })
+    }
+
+    pub fn shape(&self, kernel: Kernel) -> Kernel {
+        kernel
+            .with("TOKENS", LARGEST_BLOCK)
+            .with("WARPS", Self::WARPS)
+            .with("INPUT_STAGES", Self::INPUT_STAGES)
+            .with("WEIGHT_STAGES", self.weight_stages)
+    }
+
+    pub fn launch(&self, kernel: KernelId) -> Launch {
+        Launch::new(kernel, [self.processors, 1, 1], Self::WARPS + Self::FETCHING_WARPS)
+            .shared(self.shared_bytes)
     }
 }
 
@@ -150,22 +219,38 @@ impl Narrow {
             .with("WARPS", self.warps)
     }
 
-    /// `None` if the tokens leave too little shared memory for the weights.
+    /// Leaves room for the next kernel, unless the tokens would then leave the rings too short to
+    /// keep the memory busy. `None` if they leave too little even so.
     pub fn spread(&self, tokens: usize) -> Option<Spread> {
+        let usual = self.spread_among(2, tokens);
+        let is_enough = usual.is_some_and(|it| it.weight_stages >= self.most_stages.min(3));
+        // With more tokens than these, the overlap of kernels is worth more again.
+        if is_enough || !(2..=6).contains(&tokens) {
+            return usual;
+        }
+        Self { most_stages: self.most_stages.min(4), ..*self }.spread_among(1, tokens)
+    }
+
+    /// For one of `blocks` on a processor. `None` if the tokens leave too little for the weights.
+    pub fn spread_among(&self, blocks: usize, tokens: usize) -> Option<Spread> {
         let (input_bytes, lap_bytes) =
             (tokens * (2 * self.spans * SPAN_COLUMNS + 16), self.warps * self.stage_bytes);
-        let weight_stages = (self.chip.neighbourly_budget().checked_sub(input_bytes)? / lap_bytes)
+        let weight_stages = (self.chip.budget_among(blocks).checked_sub(input_bytes)? / lap_bytes)
             .min(self.most_stages);
-        let shared_bytes =
-            (weight_stages * lap_bytes + input_bytes).max(self.chip.place_holding_bytes());
+        let least_bytes = if blocks <= 2 { self.chip.place_holding_bytes() } else { 0 };
         (weight_stages >= 2).then(|| Spread {
             blocks: self.blocks,
             warps: self.warps,
             weight_stages,
-            shared_bytes,
+            shared_bytes: (weight_stages * lap_bytes + input_bytes).max(least_bytes),
             ..Spread::default()
         })
     }
+}
+
+/// One span of a block of tokens.
+fn panel_bytes(token_block: usize) -> usize {
+    token_block * SPAN_COLUMNS * size_of::<f16>()
 }
 
 /// The spans of input that the wide kernel fetches at once.

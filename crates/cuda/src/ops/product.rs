@@ -4,7 +4,7 @@ use std::fmt;
 
 use volano_program::{Activation, Curve, Kind, Linear};
 
-use super::geometry::{Geometry, MAX_WARPS, piece_spans};
+use super::geometry::{Geometry, MAX_WARPS, Paired, piece_spans};
 use super::{Lowered, Lowering, elementwise};
 use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
@@ -99,7 +99,9 @@ pub(super) struct Product {
     pub separate_gate: Option<Box<dyn Lowered>>,
     /// One for each of the first [`TOKEN_BLOCKS`].
     kernels: Vec<KernelId>,
-    /// The kernel's `Meeting`.
+    /// Where it may be the faster.
+    paired: Option<KernelId>,
+    /// The kernels' `Meeting`.
     meeting: [Argument; 2],
 }
 
@@ -140,6 +142,12 @@ impl Product {
                 )
             });
         let kernels = kernels.collect();
+        let largest = [(recipe.tokens, 1), (lowering.generated_tokens, geometry.slices)];
+        let paired = largest
+            .into_iter()
+            .find_map(|(tokens, slices)| Paired::new(&geometry, tokens, slices))
+            .filter(|_| recipe.experts.is_none())
+            .map(|it| resources.kernel(it.shape(segments.kernel("project_paired", recipe.sink))));
         let block = token_block(lowering.generated_tokens);
         let jobs = if geometry.slices > 1 {
             geometry.most_jobs() * lowering.generated_tokens.div_ceil(block)
@@ -153,7 +161,7 @@ impl Product {
             ),
             resources.workspace(Workspace::Arrivals, jobs * size_of::<u32>()),
         ];
-        Self { segments, geometry, sink: recipe.sink, separate_gate, kernels, meeting }
+        Self { segments, geometry, sink: recipe.sink, separate_gate, kernels, paired, meeting }
     }
 
     /// `sorted` says which expert each block of tokens is for.
@@ -167,21 +175,22 @@ impl Product {
     ) {
         let geometry = &self.geometry;
         let slices = if pass.kind == Kind::Generated { geometry.slices } else { 1 };
-        let spread = geometry.wide(pass, slices, sorted.is_some());
-        let kernel = self.kernels[TOKEN_BLOCKS.partition_point(|&size| size < pass.block)];
-        let launch = self
-            .with_weights(spread.launch(kernel, 1), pass)
-            .with(arguments![operand, sorted])
-            .with(self.meeting)
-            .with(arguments![waits as usize]);
-        launches.push(launch.with(arguments![
-            spread.groups,
-            slices,
-            geometry.spans,
-            geometry.grain,
-            spread.weight_stages,
-            spread.input_stages
-        ]));
+        launches.push(match self.paired.zip(Paired::new(geometry, pass.tokens, slices)) {
+            Some((kernel, paired)) => self
+                .with_weights(paired.launch(kernel), pass)
+                .with(arguments![operand])
+                .with(self.meeting)
+                .with(paired.schedule),
+            None => {
+                let spread = geometry.wide(pass, slices, sorted.is_some());
+                let kernel = self.kernels[TOKEN_BLOCKS.partition_point(|&size| size < pass.block)];
+                self.with_weights(spread.launch(kernel, 1), pass)
+                    .with(arguments![operand, sorted])
+                    .with(self.meeting)
+                    .with(arguments![waits as usize, spread.groups, slices, geometry.spans])
+                    .with(arguments![geometry.grain, spread.weight_stages, spread.input_stages])
+            }
+        });
         self.separate_gate.iter().for_each(|gate| gate.launch(pass, launches));
     }
 

@@ -81,8 +81,8 @@ fn every_kernel_compiles() {
         }
         compiler.compile(&Decoder::qwen3_5_35b_a3b(4).program(), 1);
         compiler.compile(&Decoder::gpt_oss_20b(2).program(), 1);
-        compiler
-            .compile(&Decoder { encoding: Encoding::ALL[2], ..Decoder::default() }.program(), 4096);
+        let floats = Decoder { encoding: Encoding::ALL[2], ..Decoder::default() };
+        compiler.compile(&Decoder { feed_forward: 1024, ..floats }.program(), 4096);
         compiler.compile(&Decoder::qwen3_8_flash_next(4).program(), 1);
         compiler.compile(&Decoder { both_ways: true, ..Decoder::default() }.program(), 1);
         let wide = |head_width| TowerShape { head_width, ..TowerShape::default() };
@@ -93,6 +93,9 @@ fn every_kernel_compiles() {
         for drafter in [Drafter::Lookup, Drafter::Head(tiny().into())] {
             compiler.compile(&tiny().with_drafter(drafter), 1);
         }
-        assert_eq!(compiler.kernels.into_inner().unwrap(), kernels, "{chip:?}");
+        let mut compiled = compiler.kernels.into_inner().unwrap();
+        // Only Hopper has this one.
+        compiled.extend((chip != H100).then(|| "project_paired".to_owned()));
+        assert_eq!(compiled, kernels, "{chip:?}");
     }
 }
