@@ -17,7 +17,7 @@ use crate::Speculation;
 #[non_exhaustive]
 pub enum Error {
     /// A device's name did not parse.
-    #[error("there is no device called {0:?}; choose auto, cpu, cuda or cuda:N")]
+    #[error("there is no device called {0:?}; choose auto, cpu, cuda, cuda:N or wgpu")]
     UnknownDevice(String),
     /// The name of a source of drafts did not parse.
     #[error("there is no source of drafts called {0:?}; choose auto, off, ngram, mtp or draft")]
@@ -46,6 +46,10 @@ pub enum Error {
     #[cfg(feature = "cuda")]
     #[error(transparent)]
     Cuda(#[from] CudaError),
+    /// Nor can one that Metal or Vulkan drives.
+    #[cfg(feature = "wgpu")]
+    #[error(transparent)]
+    Wgpu(#[from] volano_wgpu::WgpuError),
     /// The model's files are missing or damaged, or could not be downloaded.
     #[error(transparent)]
     Checkpoint(#[from] CheckpointError),

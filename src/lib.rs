@@ -60,6 +60,8 @@ pub use volano_program::{
 };
 #[cfg(feature = "server")]
 pub use volano_server as server;
+#[cfg(feature = "wgpu")]
+pub use volano_wgpu::WgpuError;
 
 /// Compiles the manual's examples with the other doctests.
 #[cfg(all(doctest, feature = "cli"))]

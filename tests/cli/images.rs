@@ -152,6 +152,13 @@ fn cuda_sees_what_transformers_does() {
 }
 
 #[test]
+#[cfg(feature = "wgpu")]
+#[ignore = "needs Metal or Vulkan"]
+fn wgpu_sees_what_transformers_does() {
+    check(&volano_wgpu::Wgpu::open().unwrap(), 1.0);
+}
+
+#[test]
 fn a_later_turn_finds_its_images_in_the_cache() {
     for family in ["gemma3", "qwen3_5", "qwen3_vl/gguf/model.gguf"] {
         let path = fixture("vision").join(family);

@@ -45,6 +45,8 @@ impl Failure {
         let hint = match self {
             #[cfg(feature = "cuda")]
             Self::Volano(Error::Cuda(_)) => "; to run without a GPU, pass --device cpu",
+            #[cfg(feature = "wgpu")]
+            Self::Volano(Error::Wgpu(_)) => "; to run without a GPU, pass --device cpu",
             _ if self.is_prompt_too_long() => {
                 "; shorten it, or raise --context if the model and the memory allow"
             }

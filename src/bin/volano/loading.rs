@@ -12,7 +12,7 @@ use crate::note;
 pub struct Loading {
     /// A hub name (org/repo, or org/repo:Q4_K_M for a GGUF), a folder or a .gguf file
     pub model: String,
-    /// auto, cpu, cuda or cuda:N
+    /// auto, cpu, cuda, cuda:N or wgpu (Metal or Vulkan)
     #[arg(long, default_value = "auto", help_heading = HEADING)]
     device: DeviceChoice,
     /// Threads to compute with, if the device is the CPU [default: one a core]

@@ -15,6 +15,7 @@ use volano_program::{
     reference::Reference,
 };
 use volano_suite::{Decoder, TowerShape};
+use volano_wgpu::Wgpu;
 
 use crate::fake::mix;
 use crate::rig::{Answer, ROOMY, Rig, request, tokens};
@@ -280,4 +281,10 @@ fn the_answer_is_the_same_on_the_cpu() {
 #[ignore = "needs a GPU"]
 fn the_answer_is_the_same_on_the_gpu() {
     check(&Cuda::open(0).unwrap());
+}
+
+#[test]
+#[ignore = "needs Metal or Vulkan"]
+fn the_answer_is_the_same_on_wgpu() {
+    check(&Wgpu::open().unwrap());
 }

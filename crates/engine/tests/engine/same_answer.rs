@@ -9,6 +9,7 @@ use volano_program::{
     reference::Reference,
 };
 use volano_suite::Decoder;
+use volano_wgpu::Wgpu;
 
 use crate::constraints::Grammar;
 use crate::rig::{Answer, ROOMY, Rig, request, tokens};
@@ -151,6 +152,12 @@ macro_rules! on_each_device {
             fn on_the_gpu() {
                 check(&Cuda::open(0).unwrap(), $decoder);
             }
+
+            #[test]
+            #[ignore = "needs Metal or Vulkan"]
+            fn on_wgpu() {
+                check(&Wgpu::open().unwrap(), $decoder);
+            }
         }
     )*};
 }
@@ -171,4 +178,10 @@ fn quantized_on_the_cpu() {
 #[ignore = "needs a GPU"]
 fn quantized_on_the_gpu() {
     check(&Cuda::open(0).unwrap(), quantized());
+}
+
+#[test]
+#[ignore = "needs Metal or Vulkan"]
+fn quantized_on_wgpu() {
+    check(&Wgpu::open().unwrap(), quantized());
 }

@@ -9,6 +9,7 @@ use volano_engine::{Constraint, ConstraintError, Request};
 use volano_models::Model;
 use volano_program::{Capacity, Device, Drafter, Input, MAX_DRAFTS, Program, Sampling, TokenId};
 use volano_suite::{Decoder, ExpertShape};
+use volano_wgpu::Wgpu;
 
 use crate::rig::{ROOMY, Rig, request};
 use crate::same_answer::assert_same;
@@ -135,6 +136,12 @@ fn every_family_answers_the_same_on_the_cpu() {
 #[ignore = "needs a GPU"]
 fn every_family_answers_the_same_on_the_gpu() {
     check_families(|| Cuda::open(0).unwrap());
+}
+
+#[test]
+#[ignore = "needs Metal or Vulkan"]
+fn every_family_answers_the_same_on_wgpu() {
+    check_families(|| Wgpu::open().unwrap());
 }
 
 /// The drafts in a row on the fake device, on average, among `batch` requests. Its greedy replies

@@ -11,6 +11,7 @@ use volano_program::{
     Backend, Capacity, Device, Drafter, Embedding, Given, Input, Kind, Mask, Output, PageId,
     Program, Row, Sampling, Sequence, SlotId, Step, TokenId,
 };
+use volano_wgpu::Wgpu;
 
 use crate::fixture::{fixture, open};
 
@@ -136,4 +137,10 @@ fn on_the_cpu() {
 #[ignore = "needs a GPU"]
 fn on_the_gpu() {
     check(&Cuda::open(0).unwrap(), 2e-2, 0.75);
+}
+
+#[test]
+#[ignore = "needs Metal or Vulkan"]
+fn on_wgpu() {
+    check(&Wgpu::open().unwrap(), 2e-2, 0.75);
 }

@@ -350,3 +350,20 @@ mod cuda {
         real_model(&Cuda::open(0).unwrap());
     }
 }
+
+mod wgpu {
+    use std::sync::LazyLock;
+
+    use volano_wgpu::Wgpu;
+
+    /// Tests share a device, and so its pipelines.
+    static DEVICE: LazyLock<Wgpu> = LazyLock::new(|| Wgpu::open().unwrap());
+
+    on_device!(*DEVICE, Rounded, Quantized, #[ignore = "needs Metal or Vulkan"]);
+
+    #[test]
+    #[ignore = "needs Metal or Vulkan, and a download"]
+    fn smollm2() {
+        real_model(&*DEVICE);
+    }
+}
