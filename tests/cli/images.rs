@@ -101,7 +101,7 @@ fn check(device: &dyn Device, tolerance: f32) {
         let (mut seen, mut cuts) = (Vec::<Token>::new(), Vec::new());
         for event in chat.submit(&request).unwrap() {
             match event.unwrap() {
-                Event::Prefill { done, .. } => cuts.push(done),
+                Event::Prefill { done: done @ 1.., .. } => cuts.push(done),
                 Event::PromptLogprobs(tokens) => seen.extend(tokens),
                 Event::Token(token) => seen.push(token),
                 _ => {}
@@ -136,7 +136,7 @@ fn check(device: &dyn Device, tolerance: f32) {
 
 #[test]
 fn the_reference_sees_what_transformers_does() {
-    check(&Reference, 0.01);
+    check(&Reference, 0.001);
 }
 
 #[test]
