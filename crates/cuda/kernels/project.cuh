@@ -1,4 +1,5 @@
-// What every kernel that multiplies by weights shares. Shape: CODECS (one a segment), FINISH.
+// What every kernel that multiplies by weights shares. Shape: CODECS (one a segment), FINISH,
+// SLOT_SHIFT_BYTES (zero unless experts are streamed).
 //
 // A warp's job is one slice of the columns of one tile of 16 rows. It multiplies the slice's spans
 // in order, and the slices' sums are added in order. The kernels differ only in which jobs share
@@ -33,6 +34,8 @@ struct Segment {
   const u8* weights;
   const float* factors;  // For each row of each tile.
   const float* biases;   // Likewise, or null.
+  // Or null. For streamed experts, how far each one's slot is from the first, where the above point.
+  const u32* shifts;
   u32 first_output, outputs;
 
   // A gated tile has eight outputs: their gate rows above their up rows.
@@ -73,9 +76,16 @@ struct Job {
   Slice slice;
 
   INLINE const Segment& segment() const { return projection.segments[which]; }
-  INLINE u32 stored_tile() const { return expert * segment().tiles() + tile; }
+  INLINE bool is_streamed() const { return SLOT_SHIFT_BYTES && segment().shifts; }
+  INLINE u32 stored_tile() const { return is_streamed() ? tile : expert * segment().tiles() + tile; }
+
+  // One of the segment's lists, for this expert.
+  template <class T> INLINE const T* own(const T* list) const {
+    return is_streamed() ? list + u64(__ldcg(segment().shifts + expert)) * (SLOT_SHIFT_BYTES / sizeof(T)) : list;
+  }
+
   template <class Codec> INLINE const u8* weights() const {
-    return segment().weights + u64(stored_tile()) * bytes_of<Codec>(slice.all_spans) + bytes_of<Codec>(slice.first);
+    return own(segment().weights) + u64(stored_tile()) * bytes_of<Codec>(slice.all_spans) + bytes_of<Codec>(slice.first);
   }
 };
 
@@ -143,8 +153,8 @@ struct Epilogue {
     const u32 row = lane_index() / 4;
     UNROLL for (u32 half = 0; half < 2; half++) {
       const u32 index = job.stored_tile() * TILE_ROWS + 8 * half + row;
-      factor[half] = __ldcg(segment.factors + index);
-      bias[half] = segment.biases ? __ldcg(segment.biases + index) : 0.f;
+      factor[half] = __ldcg(job.own(segment.factors) + index);
+      bias[half] = segment.biases ? __ldcg(job.own(segment.biases) + index) : 0.f;
     }
     output = segment.first_output + job.tile * Segment::TILE_OUTPUTS + row;
     end = segment.first_output + segment.outputs;

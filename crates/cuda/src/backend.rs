@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use volano_program::staging::{RowLog, Slot, TokenLog};
 use volano_program::{
     Backend, BackendError, Capacity, Holder, Mask, Outcome, Program, Sequence, SlotId, Step,
-    StepError, Timing, TokenId,
+    StepError, Timing, TokenId, Traffic,
 };
 
 use crate::driver::{Event, Pinned, Stream};
@@ -15,6 +15,7 @@ use crate::launch::Launch;
 use crate::loaded::{Loaded, Progress};
 use crate::resources::Address;
 use crate::staging::{self, Staged};
+use crate::streamed::Streamed;
 use crate::{Cuda, CudaError};
 use crate::{
     pass::Pass,
@@ -245,6 +246,10 @@ impl Backend for CudaBackend {
     /// On an H100, a step of 8 tokens costs a dense model about 1.3 steps of one.
     fn token_cost(&self) -> f32 {
         0.04
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.plan.resources.streamed.as_ref().map(Streamed::traffic).unwrap_or_default()
     }
 
     fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {

@@ -48,7 +48,7 @@ impl Drafting {
     ) -> Result<Option<Self>, BackendError> {
         let Some(program) = model.drafter().and_then(Drafter::program) else { return Ok(None) };
         let Tables { step, slots, .. } = lowered.tables;
-        let logits = [program.logits()];
+        let (logits, capacity) = ([program.logits()], &Capacity { experts: None, ..*capacity });
         let chain = Chain::new(program, &logits, capacity, chip, resources, [step, slots], None)?;
         let recall = matches!(model.drafter(), Some(Drafter::Head(_))).then(|| {
             let output = chain.values[program.ops()[0].output().0];

@@ -2,6 +2,7 @@
 //! with large shared memory, and tracks each buffer with events that a step cannot afford.
 
 use std::ffi::{CString, c_void};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::AtomicU32;
 use std::{marker::PhantomData, ptr::null_mut, sync::Arc, time::Duration};
 
@@ -47,6 +48,12 @@ pub(crate) struct Pinned<T> {
     memory: Owned<*mut c_void>,
     length: usize,
     element: PhantomData<T>,
+}
+
+/// Its own part of a [`Pinned`] allocation.
+pub(crate) struct PinnedPart {
+    whole: Arc<Pinned<u8>>,
+    range: Range<usize>,
 }
 
 /// A kernel that is ready to launch.
@@ -110,6 +117,16 @@ impl Stream {
             raw
         };
         Ok(Pinned { memory: self.own(raw, result::free_host), length, element: PhantomData })
+    }
+
+    /// One allocation, in parts of these `sizes`.
+    pub fn pin_parts(&self, sizes: &[usize]) -> Result<Vec<PinnedPart>, CudaError> {
+        let (whole, mut end) = (Arc::new(self.pin(sizes.iter().sum())?), 0);
+        let part = |size: &usize| {
+            end += size;
+            PinnedPart { whole: whole.clone(), range: end - size..end }
+        };
+        Ok(sizes.iter().map(part).collect())
     }
 
     /// Loads the kernel `name`, and lets a block of it have up to `shared_limit` bytes in all.
@@ -275,6 +292,28 @@ impl Pinned<u32> {
         let (first, rest) = (self.memory.raw.cast::<u32>(), self.length.strict_sub(SHARED));
         // SAFETY: both lie within the allocation and apart, and an atomic is laid out as its integer.
         unsafe { (&*first.cast(), std::slice::from_raw_parts_mut(first.add(SHARED), rest)) }
+    }
+}
+
+impl PinnedPart {
+    fn start(&self) -> *mut u8 {
+        self.whole.memory.raw.cast::<u8>().wrapping_add(self.range.start)
+    }
+}
+
+impl Deref for PinnedPart {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is initialised, lies within the allocation and overlaps no other part.
+        unsafe { std::slice::from_raw_parts(self.start(), self.range.len()) }
+    }
+}
+
+impl DerefMut for PinnedPart {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and `self` is borrowed. Kernels only read it.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.range.len()) }
     }
 }
 

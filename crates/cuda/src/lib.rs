@@ -25,6 +25,7 @@ mod plan;
 mod resources;
 mod sampler;
 mod staging;
+mod streamed;
 mod tiles;
 mod values;
 

@@ -45,9 +45,13 @@ impl Loaded {
         let functions = functions.collect::<Result<_, CudaError>>()?;
         let (mut addresses, mut buffers, mut desks) = (Vec::new(), Vec::new(), Vec::new());
         for region in &resources.regions {
+            let bytes = match (region, &resources.streamed) {
+                (Region::Experts, Some(streamed)) => streamed.bytes(),
+                _ => region.bytes(capacity),
+            };
             addresses.push(match *region {
-                Region::Host(bytes) => desks.push_mut(stream.pin(bytes / 4)?).address(),
-                _ => buffers.push_mut(allocate(device, stream, region.bytes(capacity))?).address(),
+                Region::Host(_) => desks.push_mut(stream.pin(bytes / 4)?).address(),
+                _ => buffers.push_mut(allocate(device, stream, bytes)?).address(),
             });
         }
         let errands = resources.errands.iter().cloned().zip(desks).collect();
@@ -59,6 +63,7 @@ impl Loaded {
             overlaps_kernels: device.chip.overlaps_kernels(),
         };
         loaded.upload_constants(stream, resources, progress)?;
+        resources.streamed.iter().try_for_each(|streamed| streamed.open(stream, progress))?;
         stream.synchronize()?;
         Ok(loaded)
     }

@@ -11,6 +11,7 @@ use crate::ops::{self, Lowered, Lowering};
 use crate::pass::Pass;
 use crate::resources::{Address, Region, Resources};
 use crate::sampler::Sampler;
+use crate::streamed::Streamed;
 use crate::values::{self, Form, Stored};
 use crate::{Chip, staging};
 
@@ -119,6 +120,8 @@ impl Plan {
             Form::Floats.bytes(program.embedding_width(), tokens),
         ]
         .map(|bytes| resources.region(Region::Scratch(bytes)));
+        resources.streamed =
+            capacity.experts.and_then(|budget| Streamed::new(program, budget, &mut resources));
         let (logits, tables) = ([program.logits()], [step, slots]);
         let model =
             Chain::new(program, &logits, capacity, chip, &mut resources, tables, Some(stand_ins))?;

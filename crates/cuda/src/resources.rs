@@ -2,7 +2,7 @@
 
 use volano_program::{Capacity, Footprint};
 
-use crate::{compiler::Kernel, courier::Errand, tiles::Tiles};
+use crate::{compiler::Kernel, courier::Errand, streamed::Streamed, tiles::Tiles};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KernelId(pub usize);
@@ -33,6 +33,8 @@ pub(crate) enum Region {
     States(usize),
     /// Pinned memory on the host, for an errand.
     Host(usize),
+    /// The slots of streamed experts, whose size is known only when all layers are.
+    Experts,
 }
 
 /// Scratch memory that ops use in turn.
@@ -57,6 +59,8 @@ pub(crate) enum Workspace {
     Choices,
     Counts,
     Blocks,
+    /// The scores of a router that is run a layer early.
+    Guesses,
     /// The values on the way through the routed experts and the shared one.
     RoutedInput,
     RoutedInner,
@@ -71,6 +75,7 @@ pub(crate) struct Resources {
     pub tiles: Vec<(Address, Tiles)>,
     pub floats: Vec<(Address, Vec<f32>)>,
     pub errands: Vec<Errand>,
+    pub streamed: Option<Streamed>,
     workspaces: Vec<(Workspace, Address)>,
 }
 
@@ -86,6 +91,7 @@ impl Resources {
             tiles: Vec::new(),
             floats: Vec::new(),
             errands: Vec::new(),
+            streamed: None,
             workspaces: Vec::new(),
         }
     }
@@ -145,9 +151,12 @@ impl Resources {
                 Region::Pages(_) => &mut footprint.page,
                 Region::WindowPages(_) => &mut footprint.window_page,
                 Region::States(_) => &mut footprint.snapshot,
-                Region::Host(_) => continue,
+                Region::Host(_) | Region::Experts => continue,
             } += region.unit() as u64;
         }
+        footprint.experts = self.streamed.as_ref().map(Streamed::footprint).unwrap_or_default();
+        // One slot more holds zeros.
+        footprint.scratch += footprint.experts.slot;
         footprint.scratch +=
             (self.regions.len() * GRANULE) as u64 + slots as u64 * footprint.snapshot;
         footprint
@@ -161,7 +170,10 @@ impl Region {
         | Self::Pages(bytes)
         | Self::WindowPages(bytes)
         | Self::States(bytes)
-        | Self::Host(bytes)) = self;
+        | Self::Host(bytes)) = self
+        else {
+            return 0;
+        };
         bytes
     }
 
@@ -173,7 +185,7 @@ impl Region {
 
     pub fn bytes(self, capacity: &Capacity) -> usize {
         self.unit().saturating_mul(match self {
-            Self::Constants(_) | Self::Scratch(_) | Self::Host(_) => 1,
+            Self::Constants(_) | Self::Scratch(_) | Self::Host(_) | Self::Experts => 1,
             Self::Pages(_) => capacity.pages,
             Self::WindowPages(_) => capacity.window_pages,
             Self::States(_) => capacity.slots + capacity.snapshots,

@@ -5,6 +5,7 @@
 
 use volano_program::{Activation, Experts, FeedForward};
 
+use super::fetch::Fetch;
 use super::geometry::{MAX_WARPS, Narrow, Spread, normalizer_warps};
 use super::product::{Finish, Product, Recipe, Segments, WaitsFor};
 use super::{Lowered, Lowering};
@@ -31,6 +32,7 @@ pub(super) struct Mixture {
     router: [Argument; 4],
     floats: [Argument; 4],
     sink: Sink,
+    fetch: Option<Fetch>,
     sorted: Sorted,
     direct: Option<Direct>,
 }
@@ -115,6 +117,7 @@ impl Mixture {
             Sink { value: lowering.value(op.output), accumulates: op.accumulate },
         );
         let scales = routing.scales.as_ref().map(|scales| lowering.resources.floats(scales));
+        let fetch = Fetch::new(op, |kernel| shape.define(kernel), lowering)?;
         let sorted = Sorted::new(op, shape, sink, lowering);
         Ok(Self {
             shape,
@@ -122,6 +125,7 @@ impl Mixture {
             router: arguments![scores.address, scales, scores.stride(), 0],
             floats: lowering.float_input(op.input, op.norm.as_ref()),
             sink,
+            fetch,
             direct: Direct::new(&sorted, shape, sink, lowering),
             sorted,
         })
@@ -187,7 +191,7 @@ impl Products {
     fn new(
         weights: &FeedForward,
         activation: Activation,
-        experts: usize,
+        (experts, is_streamed): (usize, bool),
         most: &Pass,
         workspaces: [Workspace; 3],
         lowering: &mut Lowering<'_>,
@@ -208,6 +212,7 @@ impl Products {
                     finish,
                     sink: value.sink(),
                     experts: Some(experts),
+                    is_streamed,
                     tokens,
                     block: most.block,
                 },
@@ -236,7 +241,7 @@ impl Sorted {
         let routed = Products::new(
             &op.routed,
             op.activation,
-            shape.experts,
+            (shape.experts, lowering.streams_experts),
             &most_sorted,
             [RoutedInput, RoutedInner, RoutedOutput],
             lowering,
@@ -245,7 +250,7 @@ impl Sorted {
             Products::new(
                 shared,
                 op.activation,
-                1,
+                (1, false),
                 &most,
                 [Operand, SharedInner, SharedOutput],
                 lowering,
@@ -328,6 +333,7 @@ impl Direct {
 
 impl Lowered for Mixture {
     fn launch(&self, pass: &Pass, launches: &mut Vec<Launch>) {
+        self.fetch.iter().for_each(|fetch| fetch.launch(pass, launches));
         let Some(Direct { inner, up, down }) = self.direct.as_ref().filter(|_| {
             pass.tokens <= FEW_TOKENS.min((self.shape.experts / (2 * self.shape.chosen)).max(2))
         }) else {

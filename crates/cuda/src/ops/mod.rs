@@ -4,6 +4,7 @@ mod attention;
 mod delta_net;
 mod elementwise;
 mod experts;
+mod fetch;
 mod geometry;
 mod heads;
 mod indexer;
@@ -54,6 +55,7 @@ pub(crate) struct Lowering<'a> {
     values: &'a [Stored],
     slots: usize,
     context: usize,
+    streams_experts: bool,
     /// The op in hand.
     index: usize,
     /// The most tokens that it sees in a pass of either kind, and in one of generated tokens.
@@ -82,6 +84,7 @@ impl<'a> Lowering<'a> {
             values,
             slots: capacity.slots,
             context: capacity.context,
+            streams_experts: capacity.experts.is_some(),
             index: 0,
             tokens: 0,
             generated_tokens: Pass::padded(capacity.outputs),

@@ -10,6 +10,7 @@ use crate::compiler::Kernel;
 use crate::launch::{Argument, Launch, arguments};
 use crate::pass::{Pass, TOKEN_BLOCKS, token_block};
 use crate::resources::{Address, KernelId, Workspace};
+use crate::streamed::SHIFT_BYTES;
 use crate::tiles::{TILE_ROWS, Tiles};
 use crate::values::{Form, Sink, Stored};
 
@@ -46,6 +47,8 @@ impl fmt::Display for Finish {
 pub(super) struct Segments {
     pub tiles: Vec<Tiles>,
     pub finish: Finish,
+    /// Whether the experts of any of them are in slots.
+    is_streamed: bool,
     /// The kernels' `Segment`s.
     pub arguments: Vec<Argument>,
 }
@@ -54,7 +57,9 @@ impl Segments {
     /// The kernel `name`, made to read these and to write to `sink`.
     pub fn kernel(&self, name: &'static str, sink: Sink) -> Kernel {
         let codecs: Vec<String> = self.tiles.iter().map(|tiles| tiles.codec.to_string()).collect();
-        sink.kernel(name).defining("CODECS", codecs.join(", ")).defining("FINISH", self.finish)
+        let kernel =
+            sink.kernel(name).with("SLOT_SHIFT_BYTES", SHIFT_BYTES * usize::from(self.is_streamed));
+        kernel.defining("CODECS", codecs.join(", ")).defining("FINISH", self.finish)
     }
 
     /// These and then `others`, for a kernel that picks between them itself.
@@ -72,6 +77,8 @@ pub(super) struct Recipe<'a> {
     pub sink: Sink,
     /// For a product inside a mixture, how many experts the parts hold.
     pub experts: Option<usize>,
+    /// Whether those are in slots.
+    pub is_streamed: bool,
     /// The most tokens in a launch, and the most in one of its blocks.
     pub tokens: usize,
     pub block: usize,
@@ -203,7 +210,8 @@ impl Product {
 fn place(recipe: &Recipe<'_>, lowering: &mut Lowering<'_>) -> Segments {
     let (resources, experts, output) =
         (&mut *lowering.resources, recipe.experts.unwrap_or(1), recipe.sink.value);
-    let mut segments = Segments { tiles: Vec::new(), finish: recipe.finish, arguments: Vec::new() };
+    let Recipe { finish, is_streamed, .. } = *recipe;
+    let mut segments = Segments { tiles: Vec::new(), finish, is_streamed, arguments: Vec::new() };
     let mut first_output = 0;
     for parts in recipe.parts.chunk_by(|a, b| a.matrix.encoding == b.matrix.encoding) {
         let matrices = parts.iter().map(|part| part.matrix.clone()).collect();
@@ -215,17 +223,18 @@ fn place(recipe: &Recipe<'_>, lowering: &mut Lowering<'_>) -> Segments {
         if output.form == Form::Operand && first_output + tiles.outputs == output.width {
             tiles.outputs = output.stride() - first_output;
         }
-        let weights = resources.tiles(&tiles);
         let biases: Vec<_> = parts.iter().map(|part| part.bias.as_deref()).collect();
-        let biases =
-            biases.iter().any(Option::is_some).then(|| resources.floats(&tiles.arrange(&biases)));
-        segments.arguments.extend(arguments![
-            weights,
-            weights.plus(tiles.factors_offset()),
-            biases,
-            first_output,
-            tiles.outputs
-        ]);
+        let biases = biases.iter().any(Option::is_some).then(|| tiles.arrange(&biases));
+        let (places, shifts) = match resources.streamed.as_mut().filter(|_| is_streamed) {
+            Some(streamed) => (streamed.place(&tiles, biases), Some(streamed.shifts)),
+            None => {
+                let weights = resources.tiles(&tiles);
+                let biases = biases.map(|biases| resources.floats(&biases));
+                ([Some(weights), Some(weights.plus(tiles.factors_offset())), biases], None)
+            }
+        };
+        segments.arguments.extend(places.map(Argument::from));
+        segments.arguments.extend(arguments![shifts, first_output, tiles.outputs]);
         first_output += tiles.outputs;
         segments.tiles.push(tiles);
     }

@@ -24,6 +24,11 @@ pub(super) struct Projection {
 
 impl Projection {
     pub fn new(op: &Project, lowering: &mut Lowering<'_>) -> Self {
+        Self::writing(op, lowering.value(op.output), lowering)
+    }
+
+    /// With `output` in place of the op's own.
+    pub fn writing(op: &Project, output: Stored, lowering: &mut Lowering<'_>) -> Self {
         let (mut operand, mut normalize, tokens) =
             (lowering.value(op.input), None, lowering.tokens);
         if operand.form == Form::Floats {
@@ -43,12 +48,13 @@ impl Projection {
             Weights::Gated { activation, .. } => Finish::Gated(activation),
             Weights::Stacked(_) => op.curve.map_or(Finish::Plain, Finish::Curved),
         };
-        let sink = Sink { value: lowering.value(op.output), accumulates: op.accumulate };
+        let sink = Sink { value: output, accumulates: op.accumulate };
         let recipe = Recipe {
             parts: &op.weights.parts(),
             finish,
             sink,
             experts: None,
+            is_streamed: false,
             tokens,
             block: token_block(tokens),
         };

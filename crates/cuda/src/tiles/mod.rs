@@ -67,6 +67,15 @@ impl Tiles {
         Self { is_interleaved: true, outputs, ..Self::stacked(matrices, experts) }
     }
 
+    /// Those of one expert alone, with its rows read into memory.
+    pub fn hold(&self, expert: usize) -> Result<Self, WeightError> {
+        let matrices = self.matrices.iter().map(|matrix| {
+            let own = matrix.rows / self.experts;
+            matrix.hold(expert * own..(expert + 1) * own)
+        });
+        Ok(Self { matrices: matrices.collect::<Result<_, _>>()?, experts: 1, ..*self })
+    }
+
     pub fn is_same(&self, other: &Self) -> bool {
         let shape =
             |tiles: &Self| (tiles.tile_bytes(), tiles.outputs, tiles.experts, tiles.is_interleaved);

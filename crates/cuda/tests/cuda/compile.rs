@@ -5,7 +5,8 @@ use std::{collections::BTreeSet, sync::Mutex};
 use volano_cuda::Chip;
 use volano_program::reference::Reference;
 use volano_program::{
-    Backend, BackendError, Capacity, Device, Drafter, Encoding, Footprint, LoadProgress, Program,
+    Backend, BackendError, Capacity, Device, Drafter, Encoding, ExpertBudget, Footprint,
+    LoadProgress, Program,
 };
 use volano_suite::{Decoder, TowerShape};
 
@@ -89,6 +90,10 @@ fn every_kernel_compiles() {
         for shape in [24, 72, 80, 128].map(wide) {
             compiler.note(volano_cuda::compile_tower(&shape.tower().limited(1), chip).unwrap());
         }
+        let experts = Some(ExpertBudget { device: 0, host: 0 });
+        let streamed =
+            Capacity { outputs: 1, prompt_tokens: 1, experts, ..Reference.preferred_capacity() };
+        compiler.note(volano_cuda::compile(&Decoder::sparse().program(), &streamed, chip).unwrap());
         let tiny = || Decoder::default().program();
         for drafter in [Drafter::Lookup, Drafter::Head(tiny().into())] {
             compiler.compile(&tiny().with_drafter(drafter), 1);

@@ -26,6 +26,18 @@ mod gpu {
 
     #[test]
     #[ignore = "needs a GPU"]
+    fn streamed_experts() {
+        volano_suite::streamed_experts(&Cuda::open(0).unwrap());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn unreadable_experts() {
+        volano_suite::unreadable_experts(&Cuda::open(0).unwrap());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
     fn tower_at_published_width() {
         volano_suite::tower_at_published_width(&Cuda::open(0).unwrap(), 1e-2);
     }
