@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::scratch::{Ran, fixture, volano};
+use crate::scratch::{Ran, Scratch, fixture, volano};
 
 fn bench(arguments: &str) -> Ran {
     let arguments: Vec<_> = arguments.split(' ').collect();
@@ -56,6 +56,38 @@ fn a_config_is_timed_with_random_weights_in_any_format() {
         assert_eq!(ran.stderr.contains("has blocks of"), !fits, "{}", ran.stderr);
     }
     assert!(bench("--random-weights q9").stderr.contains("q4_k"));
+}
+
+#[test]
+fn experts_that_do_not_fit_are_streamed_and_their_traffic_is_shown() {
+    let files = Scratch::of("qwen3_moe");
+    files.configure("num_experts", 256.into());
+    files.configure("moe_intermediate_size", 256.into());
+    let command = |action, own: &[&str]| {
+        let arguments = [&["--memory=40MB", "--random-weights=bf16"], own].concat();
+        Ran::new(volano(action, files.path(), &arguments), b"").output().to_owned()
+    };
+    assert!(command("inspect", &[]).contains("of 512 at a time"));
+    let workload = ["--prompt=100", "--generate=4", "--repeats=1", "--json"];
+    assert!(command("bench", &workload[..3]).contains("of experts cached"));
+    let result: Value = serde_json::from_str(&command("bench", &workload)).unwrap();
+    for stage in ["prefill_experts", "decode_experts"] {
+        assert!((0.0..=1.0).contains(&result[stage]["hit_rate"].as_f64().unwrap()), "{result}");
+        assert_eq!(result[stage]["copied_bytes_per_token"], 0);
+    }
+}
+
+#[test]
+fn a_tower_is_timed_on_sizes_that_it_takes_as_they_are() {
+    let time = |size| {
+        Ran::new(volano("bench", &fixture("vision/qwen3_5"), &["--json", "--image", size]), b"")
+    };
+    let result: Value = serde_json::from_str(time("64x32").output()).unwrap();
+    assert!(result["image_tokens"].as_u64().unwrap() > 0, "{result}");
+    assert!(result["tower_ms"].as_f64().unwrap() > 0.0, "{result}");
+    time("63x32").assert_refused(&["63x32", "multiples"]);
+    time("6400000x6400000").assert_refused(&["squares"]);
+    bench("--image 64x32").assert_refused(&["no vision tower"]);
 }
 
 #[test]

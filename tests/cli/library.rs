@@ -59,6 +59,32 @@ fn opening_loads_nothing_and_loading_reports_its_progress() {
 }
 
 #[test]
+fn streamed_experts_give_the_same_reply_and_outlast_a_file_that_cannot_be_read() {
+    let (files, mut request) = (Scratch::of("qwen3_moe"), Request::raw("Once upon"));
+    (request.sampling.seed, request.top_logprobs) = (Some(1), 2);
+    let reply = |model: &Model| {
+        let events = model.submit(&request).unwrap().collect::<Result<Vec<_>, _>>();
+        events.map(|mut events| events.pop().map(|_finish| events))
+    };
+    let within = |bytes: u64| builder(&files).context(48).memory(bytes);
+    let mut budgets = (0..).step_by(16 << 10);
+    let least = budgets.find(|&bytes| within(bytes).open().unwrap().plan().is_ok()).unwrap();
+    let [resident, streamed] = [64 << 20, least].map(|bytes| within(bytes).load().unwrap());
+    let expected = reply(&resident).unwrap();
+    assert_eq!(reply(&streamed).unwrap(), expected);
+    assert!(
+        resident.statistics().experts.uses == 0 && streamed.statistics().experts.bytes_read > 0
+    );
+
+    let weights = files.read("model.safetensors");
+    files.write("model.safetensors", &weights[..weights.len() / 2]);
+    let error = reply(&streamed).unwrap_err().to_string();
+    assert!(error.contains("could not be read"), "{error}");
+    files.write("model.safetensors", &weights);
+    assert_eq!(reply(&streamed).unwrap(), expected);
+}
+
+#[test]
 fn errors_can_be_told_apart() {
     let error = builder(&Scratch::new()).memory(1000).load().err().unwrap();
     assert!(matches!(error, Error::Plan(PlanError::ModelTooLarge { budget: 1000, .. })));

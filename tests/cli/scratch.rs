@@ -21,8 +21,13 @@ pub struct Scratch(TempDir);
 
 impl Scratch {
     pub fn new() -> Self {
+        Self::of("llama")
+    }
+
+    /// The same with the weights of another fixture.
+    pub fn of(name: &str) -> Self {
         let model = Self(TempDir::new().unwrap());
-        let files = fs::read_dir(fixture("llama")).unwrap().map(Result::unwrap);
+        let files = fs::read_dir(fixture(name)).unwrap().map(Result::unwrap);
         for file in files.filter(|file| file.path().is_file()) {
             fs::copy(file.path(), model.path().join(file.file_name())).unwrap();
         }
