@@ -141,6 +141,11 @@ impl Graph {
         output
     }
 
+    /// For a norm that the next op cannot fuse.
+    pub fn apply_norm(&mut self, Input { value, norm }: Input, run: usize) -> Value {
+        norm.map_or(value, |norm| self.normalize(value, norm, run, None))
+    }
+
     pub fn adjust(
         &mut self,
         input: Value,

@@ -18,12 +18,14 @@ pub(crate) fn is_projector(name: &str) -> bool {
 }
 
 /// The one among `files` that is named after `model`, or failing that after no model. One that is
-/// named otherwise is taken only if all are.
+/// named otherwise is taken only if all have its name, and none of the other models there has.
 pub(crate) fn choose<'a>(model: &str, files: &'a [String]) -> Option<&'a String> {
-    let model = label(model);
-    let mut labelled: Vec<_> =
-        files.iter().filter(|name| is_projector(name)).map(|name| (label(name), name)).collect();
-    if labelled.iter().any(|(own, _)| *own != labelled[0].0) {
+    let (model, all) = (label(model), files.iter().map(|name| (label(name), name)));
+    let (mut labelled, others): (Vec<_>, Vec<_>) = all.partition(|(_, name)| is_projector(name));
+    let first = &labelled.first()?.0;
+    let is_claimed =
+        others.iter().any(|(other, name)| name.ends_with(".gguf") && other.contains(first));
+    if is_claimed || labelled.iter().any(|(own, _)| own != first) {
         labelled.retain(|(own, _)| model.contains(own));
     }
     let rank = |name: &str| {

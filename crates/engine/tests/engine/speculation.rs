@@ -14,7 +14,7 @@ use volano_wgpu::Wgpu;
 use crate::rig::{ROOMY, Rig, request};
 use crate::same_answer::assert_same;
 
-const FAMILIES: [&str; 12] = [
+const FAMILIES: [&str; 13] = [
     "gemma3",
     "gemma4",
     "gemma4_moe",
@@ -27,6 +27,7 @@ const FAMILIES: [&str; 12] = [
     "qwen3_5_moe",
     "qwen3_moe",
     "qwen3_next",
+    "qwen4_exp",
 ];
 
 /// Searched for at run time, so that the executable may be run on another machine.

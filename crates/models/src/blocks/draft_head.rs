@@ -16,36 +16,45 @@ impl Decoder<'_> {
     fn join_and_run(mut self, layer: impl FnOnce(&mut Self) -> Result<()>) -> Result<Program> {
         let (width, [for_token, for_hidden]) = (self.settings.width, self.joiners()?);
         let all = width * self.streams.map_or(1, |streams| streams.count);
-        let hidden_norm = self.modules.norm("pre_fc_norm_hidden", all)?;
-        let token_norm = self.modules.norm("pre_fc_norm_embedding", width)?;
-        let (hidden, token) = (self.graph.own_value(all), self.graph.own_value(width));
-        let for_one_stream = self.streams.is_none();
+        let mut normed = |module, width| -> Result<_> {
+            let norm = Some(self.modules.norm(module, width)?);
+            Ok(Input { value: self.graph.own_value(width), norm })
+        };
+        let hidden = normed("pre_fc_norm_hidden", all)?;
+        let token = normed("pre_fc_norm_embedding", width)?;
         // The first op stands for the model's hidden state.
-        if for_one_stream {
-            self.embed_into(hidden, 1.0);
-        } else {
-            self.graph.push(Op::StandIn(StandIn { start: 0, output: hidden, accumulate: false }));
-        }
-        self.embed_into(token, 1.0);
-        let token = Input { value: token, norm: Some(token_norm) };
-        if for_one_stream {
-            let hidden = Input { value: hidden, norm: Some(hidden_norm) };
-            self.graph.project_into(hidden, for_hidden, self.residual, false)?;
-            self.graph.project_into(token, for_token, self.residual, true)?;
-        } else {
+        if self.streams.is_some() {
+            self.graph.push(Op::StandIn(StandIn {
+                start: 0,
+                output: hidden.value,
+                accumulate: false,
+            }));
+            self.embed_into(token.value, 1.0);
             let token = self.graph.project(token, vec![for_token], "joined")?;
             self.residual = self.graph.repeat(token, all, "streams");
-            let hidden = self.graph.normalize(hidden, hidden_norm, width, None);
-            for start in (0..all).step_by(width) {
-                let own = (start..start + width).map(|index| index as u32).collect();
-                let stream = self.graph.gather(hidden, own, "stream");
-                let product = self.graph.project(stream, vec![for_hidden.clone()], "joined")?;
-                self.graph.add_at(product, start, self.residual);
-            }
+            self.add_to_each_stream(hidden, &for_hidden)?;
+        } else {
+            self.embed_into(hidden.value, 1.0);
+            self.embed_into(token.value, 1.0);
+            self.graph.project_into(hidden, for_hidden, self.residual, false)?;
+            self.graph.project_into(token, for_token, self.residual, true)?;
         }
         layer(&mut self)?;
         self.predict(None)?;
         Ok(self.graph.program.finish()?)
+    }
+
+    /// Each stream gains the product of its own part of `hidden`, which is normalized apart.
+    fn add_to_each_stream(&mut self, hidden: Input, weights: &Stored) -> Result<()> {
+        let (width, graph) = (self.settings.width, &mut self.graph);
+        let hidden = graph.apply_norm(hidden, width);
+        for start in (0..graph.width(hidden)).step_by(width) {
+            let own = (start..start + width).map(|index| index as u32).collect();
+            let stream = graph.gather(hidden, own, "stream");
+            let product = graph.project(stream, vec![weights.clone()], "joined")?;
+            graph.add_at(product, start, self.residual);
+        }
+        Ok(())
     }
 
     /// What multiplies the token, and what the hidden state. They may be halves of one layer.

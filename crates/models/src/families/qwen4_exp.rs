@@ -11,19 +11,17 @@ use crate::{Result, decoder::Decoder};
 pub(super) const FAMILY: Family = Family {
     name: "qwen4_exp",
     defaults: || {
-        let mut defaults = json!({
-            "partial_rotary_factor": 1, "num_key_value_heads": 2, "hc_count": 4, "hc_lowrank": 320,
+        json!({
+            "max_position_embeddings": 32_768, "head_dim": 256, "num_key_value_heads": 2,
+            "mrope_section": [11, 11, 10], "full_attention_interval": 4, "hc_count": 4,
+            "hc_lowrank": 320, "linear_conv_kernel_dim": 4, "linear_num_key_heads": 16,
+            "linear_key_head_dim": 128, "linear_num_value_heads": 32, "linear_value_head_dim": 128,
             "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512,
-            "shared_expert_intermediate_size": 512, "ple_conv_kernel_size": 4, "ngram_size": 3,
-            "heads_per_ngram": 8, "ngram_vocab_size_base": 20_000_000,
-            "make_ngram_vocab_size_divisible_by": 128, "split_ngram_parts": 512,
-        });
-        for (key, value) in (qwen3_5::FAMILY.defaults)().as_object().into_iter().flatten() {
-            if defaults[key].is_null() {
-                defaults[key] = value.clone();
-            }
-        }
-        defaults
+            "shared_expert_intermediate_size": 512, "norm_topk_prob": true,
+            "ple_conv_kernel_size": 4, "ngram_size": 3, "heads_per_ngram": 8,
+            "ngram_vocab_size_base": 20_000_000, "make_ngram_vocab_size_divisible_by": 128,
+            "split_ngram_parts": 512,
+        })
     },
     understands: &[
         "partial_rotary_factor",
@@ -36,7 +34,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn layers(decoder: &mut Decoder<'_>, config: &Config) -> Result<()> {
-    // The published config has the name on the right for the same layers.
+    // Transformers saves its own name for what the published config calls full attention.
     let renamed = |kind: String| kind.replace("indexed_attention", "full_attention");
     let kinds = config.get::<Vec<String>>("layer_types")?;
     let kinds = kinds.map(|kinds| kinds.into_iter().map(renamed).collect::<Value>());
@@ -85,7 +83,7 @@ fn layers_with_ngrams(config: &Config, layers: usize) -> Result<Vec<usize>> {
 }
 
 /// Some of the MLX conversions add the one and some do not, and only their values tell. The norms
-/// before attention and DeltaNet average about 0.2 without it.
+/// before attention and DeltaNet average at most 0.25 without it.
 fn norms_include_one(decoder: &Decoder<'_>, config: &Config, recurrent: &[bool]) -> Result<bool> {
     if !qwen3_5::is_mlx(decoder, recurrent) {
         return Ok(config.flag("norms_include_one")?);

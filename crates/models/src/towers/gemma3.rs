@@ -6,6 +6,7 @@ use volano_program::{Places, Rotary, Tiling};
 
 use super::Sources;
 use super::encoder::{self, Encoder, MAX_SIDE, MAX_TOKENS, PlainLayer, layer_norm};
+use super::processor::Processor;
 use crate::settings::{MAX_LAYERS, size_up_to};
 use crate::{Result, Vision, graph::Input, modules::Modules};
 
@@ -60,8 +61,7 @@ pub(crate) fn tower(sources: &Sources<'_>) -> Result<Vision> {
         graph.project(Input { value, norm }, vec![weights], "output")
     })?;
 
-    super::Processor(processor.0.section("size")?)
-        .agrees(&[("height", pixels), ("width", pixels)])?;
+    Processor(processor.0.section("size")?).agrees(&[("height", pixels), ("width", pixels)])?;
     let marker = processor.token("boi_token", "<start_of_image>")?;
     let framing = Framing {
         before: format!("\n\n{marker}"),

@@ -234,8 +234,7 @@ impl Layer {
             return graph.project(input, weights(&parts), purpose);
         }
         let width = graph.width(input.value);
-        let input =
-            input.norm.map_or(input.value, |norm| graph.normalize(input.value, norm, width, None));
+        let input = graph.apply_norm(input, width);
         let clamp = |[low, high]: [f32; 2], count| vec![[1.0, 0.0, low, high]; count];
         let outputs = parts.iter().flat_map(|part| clamp(part.ranges[1], part.weights.rows()));
         let outputs: Vec<_> = outputs.collect();

@@ -8,7 +8,7 @@ use volano_checkpoint::{Checkpoint, Framing, ImageFormat, Resampling, Sizing};
 use volano_models::Model;
 use volano_program::Op;
 
-use crate::fixture::{SEEING, Tensor, Variant, fixture, open};
+use crate::fixture::{SEEING, Tensor, Variant, fixture, open, read_json};
 use crate::formats::assert_same;
 
 const QWEN: &str = "vision/qwen3_vl";
@@ -97,7 +97,7 @@ fn settings_that_a_tower_cannot_honour_leave_the_text_model() {
 #[test]
 fn absurd_sizes_of_a_tower() {
     for family in [QWEN, GEMMA3, GEMMA4] {
-        let config = crate::fixture::read_json(&format!("{family}/config.json"));
+        let config = read_json(&format!("{family}/config.json"));
         let sizes = config["vision_config"].as_object().unwrap().iter().filter(|(_, x)| x.is_u64());
         for (key, _) in sizes.filter(|(key, _)| *key != "out_hidden_size") {
             for value in [json!(0), json!(1 << 30), Value::from(u64::MAX)] {
@@ -127,6 +127,9 @@ fn a_gguf_takes_only_a_tower_of_its_own_kind() {
     let path = folder.path().join("BF16/mill-BF16.gguf");
     let build = || volano_models::build(&Checkpoint::open_path(&path).unwrap()).unwrap();
     copy("vision/gemma3/gguf/model.gguf", "BF16/mill-BF16.gguf");
+    is_blind(build(), "put its mmproj file beside it");
+    copy("vision/gemma3/gguf/model.gguf", "forge-BF16.gguf");
+    copy("vision/gemma3/gguf/mmproj.gguf", "mmproj-forge-BF16.gguf");
     is_blind(build(), "put its mmproj file beside it");
     copy("vision/gemma4/gguf/mmproj.gguf", "mmproj-F16.gguf");
     is_blind(build(), r#"mmproj-F16.gguf: `clip.vision.projector_type` is "gemma4v""#);

@@ -145,9 +145,11 @@ impl<'a> Projector<'a> {
         let own = "clip.vision.projector_type";
         let key = if metadata.raw(own).is_some() { own } else { "clip.projector_type" };
         if metadata.raw(key).is_none_or(|found| found != kind.name) {
-            let expected =
-                format!("{:?} for a {family} model; use that model's own file", kind.name);
-            return Err(metadata.invalid(key, expected));
+            let way_out = format!(
+                "for {family} it reads {:?}; check that the file is this model's",
+                kind.name
+            );
+            return Err(metadata.unsupported(key, way_out));
         }
         metadata.refuse_unless("clip.use_silu", &json!(false))?;
         let are_deep: Vec<bool> =
@@ -159,10 +161,11 @@ impl<'a> Projector<'a> {
     /// What GGUF leaves to the presence and the shapes of tensors becomes a setting too.
     pub fn config(&self, path: &Path) -> Result<Config, CheckpointError> {
         let size = |name, axis: usize| self.shape(name).and_then(|shape| shape.get(axis).copied());
-        let tower = Config::new(path, self.renamed(KEYS));
+        let mut tower = self.renamed(KEYS);
         let mut tokens = None;
         let particulars = match self.kind.name {
             "gemma3" => {
+                let tower = Config::new(path, tower.clone());
                 let merge = tower.positive("pooling_kernel_size")?.unwrap_or(4);
                 tokens =
                     Some((tower.size("image_size")? / tower.size("patch_size")? / merge).pow(2));
@@ -184,7 +187,6 @@ impl<'a> Projector<'a> {
                 "deepstack_visual_indexes": self.deep,
             }),
         };
-        let mut tower = self.renamed(KEYS);
         tower.extend(particulars.as_object().cloned().unwrap_or_default());
         Ok(Config::new(path, Map::new()).with_changes(&json!({
             "vision_config": tower, "image_processor": self.renamed(PROCESSOR_KEYS),
