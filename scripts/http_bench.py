@@ -4,8 +4,9 @@
     http_bench.py URL [--streams 1,64] [--depth 0] [--generate 512] [--schema] [--json]
 
 Each stream continues random token ids at temperature 1, past any end token. The rate is that of
-the tokens that arrive once every stream has had its first. With --schema, one stream is also timed
-with and without a JSON Schema. It needs only the standard library.
+the time in which all streams run, as in `bench`: from the last first token to the first last one.
+With --schema, one stream is also timed with and without a JSON Schema. It needs only the standard
+library.
 """
 
 import argparse
@@ -94,14 +95,17 @@ async def stream(url: str, depth: int, generate: int, extra: dict[str, Any]) -> 
     return [(when, tokens) for when, tokens in arrivals if tokens]
 
 
+def tokens_by(arrivals: Arrivals, when: float) -> int:
+    return arrivals[bisect_right(arrivals, when, key=lambda piece: piece[0]) - 1][1]
+
+
 async def rate(url: str, streams: int, depth: int, generate: int, extra: dict[str, Any]) -> float:
     """Tokens a second over all streams."""
     runs = await asyncio.gather(*(stream(url, depth, generate, extra) for _ in range(streams)))
-    start, end = max(run[0][0] for run in runs), max(run[-1][0] for run in runs)
-    if min(run[-1][0] for run in runs) <= start:
+    start, end = max(run[0][0] for run in runs), min(run[-1][0] for run in runs)
+    if end <= start:
         raise RuntimeError("the streams did not all run at once; ask for fewer, or more tokens")
-    early = sum(run[bisect_right(run, start, key=lambda piece: piece[0]) - 1][1] for run in runs)
-    return (streams * (generate + 1) - early) / (end - start)
+    return sum(tokens_by(run, end) - tokens_by(run, start) for run in runs) / (end - start)
 
 
 def main() -> None:
