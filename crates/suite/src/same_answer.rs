@@ -75,7 +75,6 @@ pub fn same_answer_at_published_widths(device: &dyn Device) {
     let decoders = [
         llama_8b,
         Decoder { encoding: TWO_LEVEL6, ..llama_8b },
-        Decoder::qwen3_0_6b(2),
         Decoder::llama_3_2_1b(2),
         Decoder::qwen3_30b_a3b(1),
         hybrid,
@@ -86,7 +85,9 @@ pub fn same_answer_at_published_widths(device: &dyn Device) {
         },
         with_experts(8, Decoder::gpt_oss_20b(2)),
     ];
-    same_answer_at_scale(device, &decoders);
+    // A whole vocabulary outweighs so few layers many times, so only the narrowest model has one.
+    let decoders = decoders.map(|decoder| Decoder { vocabulary: 4096, ..decoder });
+    same_answer_at_scale(device, &[&decoders[..], &[Decoder::qwen3_0_6b(2)]].concat());
 }
 
 /// The same bits in decode batches of up to 256 rows, and in chunks of 1 to 2,048 tokens. It
@@ -94,8 +95,8 @@ pub fn same_answer_at_published_widths(device: &dyn Device) {
 pub fn same_answer_at_scale(device: &dyn Device, decoders: &[Decoder]) {
     const LARGE: Capacity =
         Capacity { slots: 256, pages: 512, window_pages: 500, prompt_tokens: 2048, ..CAPACITY };
-    let batches =
-        [1, 2, 8, 9, 17, 64, 100, 256].map(|rows| Schedule { rows, chunk: 2048, mixed: false });
+    let batches = [1, 2, 4, 8, 9, 17, 40, 64, 100, 170, 256];
+    let batches = batches.map(|rows| Schedule { rows, chunk: 2048, mixed: false });
     let chunks = [(1, 1), (2, 7), (9, 64), (9, 129), (64, 512), (256, 1000)]
         .map(|(rows, chunk)| Schedule { rows, chunk, mixed: true });
     Report::run(device.name(), |report| {
