@@ -149,6 +149,12 @@ pub trait Backend: Send {
         0.1
     }
 
+    /// How many of `rows` decoding sequences give the most tokens a second, and at least one. A
+    /// step can cost so much more just past some size that it is better for them to take turns.
+    fn worthwhile_rows(&self, rows: usize) -> usize {
+        rows
+    }
+
     /// What its caches of experts have done, which is nothing if it has none. It does not wait.
     fn traffic(&self) -> Traffic {
         Traffic::default()

@@ -60,6 +60,8 @@ pub struct Scheduler {
     last_step: Step,
     /// Whether the next step serves the shortest prompts first, as every other one does.
     favours_short: bool,
+    /// The rank from which sequences next sit a step out, when they take turns.
+    next_to_rest: u64,
 }
 
 impl Scheduler {
@@ -106,6 +108,7 @@ impl Scheduler {
             queued: VecDeque::new(),
             last_step: Step::default(),
             favours_short: false,
+            next_to_rest: 0,
         }
     }
 

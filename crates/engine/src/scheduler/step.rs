@@ -59,13 +59,20 @@ impl Scheduler {
         Ok(true)
     }
 
-    /// Adds a row for each decoding sequence that has a page for it. The others sit this step out,
-    /// and it returns the rank of their oldest.
+    /// Adds a row for each decoding sequence whose turn it is. Those without a page for it sit this
+    /// step out too, and it returns the rank of their oldest.
     fn add_fed_rows(&mut self, rows: &mut Vec<(Row, Receipt)>, horizon: usize) -> Option<u64> {
         let is_reading = self.running.iter().any(|one| one.unread() > 0);
         let decoding =
             self.running.iter_mut().filter_map(|one| Some((one.prospect(horizon)?, one)));
-        let (prospects, decoding): (Vec<_>, Vec<_>) = decoding.unzip();
+        let mut decoding: Vec<_> = decoding.collect();
+        // Beside a prompt, a few more rows make no difference.
+        let resting = decoding.len() - self.backend.worthwhile_rows(decoding.len());
+        for _ in 0..if is_reading { 0 } else { resting } {
+            let next = decoding.partition_point(|(_, one)| one.rank < self.next_to_rest);
+            self.next_to_rest = decoding.remove(next % decoding.len()).1.rank + 1;
+        }
+        let (prospects, decoding): (Vec<_>, Vec<_>) = decoding.into_iter().unzip();
         // Drafts take no room that a prompt wants, and no page that would cost a pre-emption.
         let is_spare = !is_reading && self.cache.has_pages_for(decoding.len());
         let room = if is_spare { self.capacity.outputs - decoding.len() } else { 0 };

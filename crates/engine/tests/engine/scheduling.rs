@@ -4,6 +4,7 @@ use volano_engine::{EngineError, FinishReason, Request, RequestError};
 use volano_program::{Ban, Capacity, Fault, Input, Kind, Sampling};
 
 use crate::rig::{Answer, ROOMY, Rig, model, request};
+use crate::same_answer::assert_same;
 use crate::watched::positions;
 
 #[test]
@@ -26,6 +27,22 @@ fn an_error_word_rejects_its_token_and_fails_that_request_alone() {
     assert!(matches!(answers[0].end, Some(Err(EngineError::Fault(Fault::NotFinite)))));
     assert_eq!(answers[1].tokens, expected[1].tokens);
     assert_eq!(rig.answer(&requests[0]).tokens, expected[0].tokens, "its slot works again");
+}
+
+#[test]
+fn sequences_take_even_turns_where_fewer_rows_are_faster() {
+    let requests: Vec<_> = (0..4).map(|seed| request(seed, 5, 13)).collect();
+    let expected = Rig::tiny(ROOMY).answers(&requests, 0);
+    let mut rig = Rig::tiny(ROOMY);
+    rig.log().worthwhile_rows = Some(3);
+    assert_same(&rig.answers(&requests, 0), &expected, "taking turns");
+    let fed = |step| Some(positions(step, Kind::Generated)).filter(|&rows| rows > 0);
+    let log = rig.log();
+    assert_eq!(
+        log.steps.iter().filter_map(fed).collect::<Vec<_>>(),
+        [3; 16],
+        "none is left behind"
+    );
 }
 
 #[test]

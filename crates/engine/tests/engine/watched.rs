@@ -32,6 +32,8 @@ pub struct Log {
     pub failure_at: Option<usize>,
     /// The step that meets a bug in the back end.
     pub panic_at: Option<usize>,
+    /// More decoding rows than these are not worth their cost.
+    pub worthwhile_rows: Option<usize>,
 }
 
 impl Log {
@@ -185,6 +187,11 @@ impl Backend for Watched {
     /// As low as a GPU's, so that rows get all the drafts that they can use.
     fn token_cost(&self) -> f32 {
         0.04
+    }
+
+    fn worthwhile_rows(&self, rows: usize) -> usize {
+        let most = self.log.lock().unwrap().worthwhile_rows;
+        most.map_or_else(|| self.backend.worthwhile_rows(rows), |most| rows.min(most))
     }
 
     fn kinds_agree(&self) -> bool {
