@@ -172,22 +172,26 @@ struct Epilogue {
   }
 
   // The same for a whole block of tokens. Each group's addresses are a fixed step from the last's.
-  template <u32 GROUPS> INLINE void write_block(const Sink& sink, u32 block, const float (&sums)[GROUPS][4]) const {
+  template <u32 GROUPS>
+  INLINE void write_block(const Sink& sink, u32 block, const float (&sums)[GROUPS][4]) const {
     const u32 first_token = block * 8 * GROUPS + lane_index() % 4 * 2;
     UNROLL for (u32 i = 0; i < 2; i++) {
       u8 *upper = sink.address(first_token + i, output), *lower = sink.address(first_token + i, output + 8);
       const int tokens = int(sink.tokens) - int(first_token + i);
       const int upper_tokens = output < end ? tokens : 0, lower_tokens = output + 8 < end ? tokens : 0;
-      UNROLL for (int group = 0; group < GROUPS; group++, upper += sink.group_bytes(), lower += sink.group_bytes())
+      UNROLL for (int group = 0; group < GROUPS; group++) {
         finish(sums[group], i, [&](bool is_lower, float x) {
           sink.put_if(8 * group < (is_lower ? lower_tokens : upper_tokens), is_lower ? lower : upper, x);
         });
+        upper += sink.group_bytes(), lower += sink.group_bytes();
+      }
     }
   }
 
  private:
   // Calls `put(is_lower, x)` with each output for the lane's token `i` of two.
-  template <class Put, class With = Finish> INLINE void finish(const float (&sums)[4], u32 i, Put put, With with = FINISH) const {
+  template <class Put, class With = Finish>
+  INLINE void finish(const float (&sums)[4], u32 i, Put put, With with = FINISH) const {
     const float upper = fmaf(sums[i], factor[0] * (1.f / OPERAND_SCALE), bias[0]);
     const float lower = fmaf(sums[2 + i], factor[1] * (1.f / OPERAND_SCALE), bias[1]);
     if constexpr (With::GATED) put(false, with(upper, lower));

@@ -9,7 +9,8 @@ struct Sink {
   u32 stride, tokens, block, unused;
 
   INLINE u8* address(u32 token, u32 column) const {
-    return data + (SINK == OPERAND ? operand_offset(token, column, stride, block) : (u64(token) * stride + column) * sizeof(float));
+    if (SINK == OPERAND) return data + operand_offset(token, column, stride, block);
+    return data + (u64(token) * stride + column) * sizeof(float);
   }
 
   // From an element to that of the eighth token on, within a block.

@@ -63,8 +63,10 @@ struct Meeting {
   u32* arrivals;
 
   // For the warp that comes last, it is true and adds up all slices in order.
-  template <u32 GROUPS> INLINE bool gather(float (&sums)[GROUPS][4], u32 used, u32 job, u32 own_slice, u32 slices) const {
-    auto partial = [&](u32 slice, u32 group) { return partials + (job * slices + slice) * GROUPS * 32 + lane_index() + group * 32; };
+  template <u32 GROUPS>
+  INLINE bool gather(float (&sums)[GROUPS][4], u32 used, u32 job, u32 own_slice, u32 slices) const {
+    float4* const own = partials + job * slices * GROUPS * 32 + lane_index();
+    auto partial = [&](u32 slice, u32 group) { return own + slice * GROUPS * 32 + group * 32; };
     UNROLL for (u32 group = 0; group < GROUPS; group++)
       if (group < used) __stcg(partial(own_slice, group), to_vector(sums[group]));
     __syncwarp();

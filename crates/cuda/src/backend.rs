@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use volano_program::staging::{RowLog, Slot, TokenLog};
 use volano_program::{
-    Backend, BackendError, Capacity, Holder, Mask, Outcome, Program, Sequence, SlotId, Step,
+    Backend, BackendError, Capacity, Holder, Mask, Op, Outcome, Program, Sequence, SlotId, Step,
     StepError, Timing, TokenId, Traffic,
 };
 
@@ -250,6 +250,12 @@ impl Backend for CudaBackend {
 
     fn traffic(&self) -> Traffic {
         self.plan.resources.streamed.as_ref().map(Streamed::traffic).unwrap_or_default()
+    }
+
+    /// Streamed experts make a step so slow that any row is worth taking along.
+    fn worthwhile_rows(&self, rows: usize) -> usize {
+        let is_sparse = self.program.ops().iter().any(|op| matches!(op, Op::Experts(_)));
+        if self.capacity.experts.is_some() { rows } else { Pass::worthwhile(rows, is_sparse) }
     }
 
     fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {

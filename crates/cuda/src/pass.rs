@@ -29,6 +29,14 @@ impl Pass {
         if tokens <= 8 { tokens } else { tokens.next_multiple_of(8) }
     }
 
+    /// Just past a full block, a step costs more than its few more `rows` bring, so those wait.
+    /// A second block costs the most, unless experts take most of the time.
+    pub fn worthwhile(rows: usize, is_sparse: bool) -> usize {
+        let full = TOKEN_BLOCKS.into_iter().rfind(|&block| block <= rows).unwrap_or(rows);
+        let eighths = if full == LARGEST_BLOCK && !is_sparse { 3 } else { 1 };
+        if 8 * (rows - full) < eighths * full { full } else { rows }
+    }
+
     /// Rounds a context's length up to one of four in each octave.
     pub fn rounded_reach(positions: usize) -> usize {
         positions.next_multiple_of((positions.next_power_of_two() / 8).max(128))
