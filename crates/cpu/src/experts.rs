@@ -16,7 +16,7 @@ use crate::{
     matrix::{Inputs, Packed, Source, Store, batches, strip_rows},
     memory::{Disjoint, grown},
     pool::Pool,
-    project::{Room, Task},
+    project::{Room, Task, run_of},
     sample::Total,
     streamed::Request,
 };
@@ -162,21 +162,26 @@ impl<'a, C: Core> Mixture<'a, C> {
         let (c, activation) = (self.c, self.op.activation);
         let count = |work: &Work<'_, C>| work.batches.len() * work.weights[0].strips();
         let first = works.first().map_or(0, count);
-        pool.run(works.iter().map(count).sum(), |tasks| {
+        pool.run(works.iter().map(count).sum(), |mut tasks| {
             Room::enter(
                 c,
                 #[inline(always)]
                 |room| {
-                    for task in tasks {
-                        let (which, task) = task.checked_sub(first).map_or((0, task), |t| (1, t));
+                    while !tasks.is_empty() {
+                        let (which, task) =
+                            tasks.start.checked_sub(first).map_or((0, tasks.start), |t| (1, t));
                         let (work, inner) = (&works[which], &inners[which]);
                         let [gate, up, _] = work.weights;
                         let (batch, strip) = (task / gate.strips(), task % gate.strips());
-                        let task = work.task(c, gate.strips(), batch, strip, 0..gate.strips());
-                        let products = task.gated(gate, up, activation, room);
-                        let count = gate.rows(task.strip).len();
-                        for (row, products) in task.batch.clone().zip(products) {
-                            let start = row * work.bank.inner_width + strip * strip_rows::<C>();
+                        let rest = strip..gate.strips().min(strip + tasks.len());
+                        let task = work.task(c, gate.strips(), batch, rest, 0..gate.strips());
+                        tasks.start += task.strips.len();
+                        for ((strip, row), products) in
+                            task.places().zip(task.gated(gate, up, activation, room))
+                        {
+                            let count = gate.rows(strip).len();
+                            let start = row * work.bank.inner_width
+                                + strip % gate.strips() * strip_rows::<C>();
                             // SAFETY: no other task has both this row and this strip.
                             let inner = unsafe { inner.part(start..start + count) };
                             inner.copy_from_slice(&bytemuck::cast_slice(products)[..count]);
@@ -191,7 +196,10 @@ impl<'a, C: Core> Mixture<'a, C> {
         let (c, output) = (self.c, Disjoint::new(output));
         let width = self.op.routed.up.matrix.columns;
         let strips = works.first().map_or(0, |work| work.weights[2].strips());
-        pool.run(strips, |share| {
+        // A share visits every expert, so small ones would jump more than they read.
+        let parts = strips.min(2 * pool.threads());
+        pool.run(parts, |share| {
+            let share = share.start * strips / parts.max(1)..share.end * strips / parts.max(1);
             let batches = works.iter().flat_map(|w| (0..w.batches.len()).map(move |i| (w, i)));
             for (work, batch) in batches {
                 let (down, rows) = (&work.weights[2], &work.bank.rows);
@@ -200,9 +208,9 @@ impl<'a, C: Core> Mixture<'a, C> {
                     #[inline(always)]
                     |room| {
                         for strip in share.clone() {
-                            let task = work.task(c, strips, batch, strip, share.clone());
+                            let task = work.task(c, strips, batch, strip..strip + 1, share.clone());
                             let products = task.linear(down, room);
-                            let count = down.rows(task.strip).len();
+                            let count = down.rows(task.strips.start).len();
                             for (row, y) in rows[task.batch.clone()].iter().zip(products) {
                                 let start = row.token * width + strip * strip_rows::<C>();
                                 // SAFETY: this strip of the output is in no other thread's share.
@@ -218,27 +226,24 @@ impl<'a, C: Core> Mixture<'a, C> {
 }
 
 impl<C: Core> Work<'_, C> {
-    /// One of an expert's `strips`, for a thread that takes a `share` of them from batch to batch.
+    /// The first few `wanted` of an expert's `strips`, for a thread that takes a `share` of them
+    /// from batch to batch.
     #[inline(always)]
     fn task(
         &self,
         c: C,
         strips: usize,
         batch: usize,
-        strip: usize,
+        wanted: Range<usize>,
         share: Range<usize>,
     ) -> Task<'_, C> {
         let first_of = |batch: &Range<usize>| self.bank.rows[batch.start].expert * strips;
-        let own = first_of(&self.batches[batch]) + strip;
-        let next = self.batches.get(batch + 1).filter(|_| strip + 1 == share.end);
-        let next_strip = next.map_or(own + 1, |next| first_of(next) + share.start);
-        Task {
-            c,
-            inputs: &self.bank.scratch.inputs,
-            batch: &self.batches[batch],
-            strip: own,
-            next_strip,
-        }
+        let (next, batch) = (self.batches.get(batch + 1), &self.batches[batch]);
+        let (first, run) = (first_of(batch), run_of(wanted, batch));
+        let strips = first + run.start..first + run.end;
+        let next = next.filter(|_| run.end == share.end);
+        let next_strip = next.map_or(strips.end, |next| first_of(next) + share.start);
+        Task { c, inputs: &self.bank.scratch.inputs, batch, strips, next_strip }
     }
 }
 

@@ -3,7 +3,7 @@
 use volano_program::{Capacity, Footprint, Op, Program};
 
 use crate::{
-    attention::{Cache, picking_bytes},
+    attention::{Cache, scratch_bytes},
     experts::feed_forwards,
     forward::State,
     isa::Core,
@@ -11,11 +11,16 @@ use crate::{
     streamed,
 };
 
-pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footprint {
+pub(crate) fn of<C: Core>(
+    c: C,
+    threads: usize,
+    program: &Program,
+    capacity: &Capacity,
+) -> Footprint {
     let widths = program.widths();
     let mut all = capacity.prompt_tokens + capacity.outputs;
     let (mut values, mut inputs, mut inners) = (vec![0; widths.len()], [0; 2], [0; 2]);
-    let (mut state, mut picking, mut launches) = (0, 0, 0);
+    let (mut state, mut attending, mut launches) = (0, 0, 0);
     for (index, op) in program.ops().iter().enumerate() {
         if let Op::Select(_) = op {
             all = capacity.outputs;
@@ -24,11 +29,8 @@ pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footp
         state += State::holder_bytes::<C>(op);
         match op {
             Op::Attention(op) => {
-                launches += 1 + usize::from(op.has_cache());
-                if let Some(indexer) = &op.indexer {
-                    picking = picking.max(picking_bytes(indexer, tokens, capacity.context));
-                    launches += 1;
-                }
+                launches += 1 + usize::from(op.has_cache()) + usize::from(op.indexer.is_some());
+                attending = attending.max(scratch_bytes(op, tokens, capacity.context, threads));
             }
             Op::DeltaNet(_) | Op::Ngrams(_) => launches += 1,
             Op::Project(op) => {
@@ -50,7 +52,7 @@ pub(crate) fn of<C: Core>(c: C, program: &Program, capacity: &Capacity) -> Footp
         let value = op.output().0;
         values[value] = values[value].max(tokens * widths[value] * size_of::<f32>());
     }
-    let buffers: usize = values.iter().chain(&inputs).chain(&inners).chain([&picking]).sum();
+    let buffers: usize = values.iter().chain(&inputs).chain(&inners).chain([&attending]).sum();
     Footprint {
         weights: Layout::new(c, program, capacity).bytes as u64,
         scratch: buffers.saturating_add(capacity.slots.saturating_mul(state)) as u64,

@@ -21,7 +21,7 @@ use crate::{
     experts::{Mixture, Scratch, choose},
     isa::Core,
     matrix::{Layout, Store},
-    memory::grown,
+    memory::{Line, grown},
     pool::Pool,
     project::project,
     residual::{Infusion, blend, spread},
@@ -44,6 +44,8 @@ pub(crate) struct Loaded<C: Core> {
     buffers: Vec<Vec<f32>>,
     /// Projections share the inputs of the first.
     scratch: [Scratch; 2],
+    /// For what attention has mixed and not yet merged.
+    mixes: Vec<Line>,
     op_times: Vec<Duration>,
     /// The slots for which the last pass could not read some weights.
     unreadable: Vec<usize>,
@@ -116,6 +118,7 @@ impl<C: Core> Loaded<C> {
             pool,
             buffers: vec![Vec::new(); program.widths().len()],
             scratch: Default::default(),
+            mixes: Vec::new(),
             op_times: Vec::new(),
             unreadable: Vec::new(),
         })
@@ -140,6 +143,7 @@ impl<C: Core> Kernels for Loaded<C> {
             states,
             buffers,
             scratch,
+            mixes,
             op_times,
             unreadable,
             ..
@@ -171,7 +175,7 @@ impl<C: Core> Kernels for Loaded<C> {
                     let (sheets, cache) = caches[usize::from(op.window.is_some())].open(index);
                     let (input, input_width) = (values.all(op.input), widths[op.input.0]);
                     Attend { c, op, sheets, turns, spans, input, input_width }
-                        .run(pool, cache, output);
+                        .run(pool, cache, mixes, output);
                 }
                 (Op::Experts(op), _) => {
                     let x = if op.input == op.output { &*output } else { values.all(op.input) };

@@ -130,7 +130,7 @@ impl Device for Cpu {
     }
 
     fn footprint(&self, program: &Program, capacity: &Capacity) -> Result<Footprint, BackendError> {
-        Ok(self.loader.footprint(program, capacity))
+        Ok(self.loader.footprint(self.threads, program, capacity))
     }
 
     fn load(
@@ -143,7 +143,8 @@ impl Device for Cpu {
     }
 
     fn tower_footprint(&self, tower: &Tower) -> Result<u64, BackendError> {
-        let footprint = self.loader.footprint(tower.program(), &tower_capacity(tower));
+        let footprint =
+            self.loader.footprint(self.threads, tower.program(), &tower_capacity(tower));
         Ok(footprint.weights + footprint.scratch + footprint.page * tower.pages() as u64)
     }
 
@@ -160,7 +161,8 @@ impl Device for Cpu {
 trait Loader: Send + Sync {
     fn name(&self) -> &'static str;
 
-    fn footprint(&self, program: &Program, capacity: &Capacity) -> Footprint;
+    fn footprint(&self, threads: NonZeroUsize, program: &Program, capacity: &Capacity)
+    -> Footprint;
 
     fn load(
         &self,
@@ -183,9 +185,14 @@ impl<C: Core> Loader for C {
         C::NAME
     }
 
-    fn footprint(&self, program: &Program, capacity: &Capacity) -> Footprint {
+    fn footprint(
+        &self,
+        threads: NonZeroUsize,
+        program: &Program,
+        capacity: &Capacity,
+    ) -> Footprint {
         host::footprint(program, capacity, |program, capacity| {
-            footprint::of(*self, program, capacity)
+            footprint::of(*self, threads.get(), program, capacity)
         })
     }
 

@@ -2,8 +2,16 @@
 
 use std::{marker::PhantomData, ops::Range, slice};
 
+use bytemuck::{Pod, Zeroable};
 use memmap2::{MmapMut, MmapOptions};
 use volano_program::BackendError;
+
+use crate::isa::MAX_LANES;
+
+/// Floats that fill a cache line, so that no vector straddles two and no two threads share one.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Line([f32; MAX_LANES]);
 
 /// Zeroed bytes that take up memory only once they are touched.
 pub(crate) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
@@ -44,7 +52,7 @@ impl<'a, T> Disjoint<'a, T> {
 }
 
 /// The first `len` elements of a buffer that grows to the most that it has held.
-pub(crate) fn grown(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
-    buffer.resize(buffer.len().max(len), 0.0);
+pub(crate) fn grown<T: Copy + Default>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
+    buffer.resize(buffer.len().max(len), T::default());
     &mut buffer[..len]
 }

@@ -1,5 +1,8 @@
 //! Threads that share out the tasks of one op after another.
 //!
+//! Each thread starts on a share of consecutive tasks, so that it reads memory as one stream, and
+//! then takes from the ends of the shares of others.
+//!
 //! An op lasts microseconds, so threads spin between ops. A job waits for its tasks rather than for
 //! its threads, and a thread that has spun for long sleeps. So an idle pool costs nothing, and a
 //! thread that lost its core to another process can take over the core of one that waits for it.
@@ -13,7 +16,10 @@ use std::{
     ptr,
     sync::{
         Arc, Condvar, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst},
+        atomic::{
+            self, AtomicBool, AtomicPtr, AtomicU64, AtomicUsize,
+            Ordering::{Relaxed, Release, SeqCst},
+        },
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -32,22 +38,30 @@ pub(crate) struct Pool {
     workers: Vec<JoinHandle<()>>,
 }
 
-struct Job<'a> {
-    tasks: usize,
-    work: &'a (dyn Fn(Range<usize>) + Sync),
+type Work<'a> = &'a (dyn Fn(Range<usize>) + Sync);
+
+/// Keeps what one thread writes off the cache lines of others, and the lines fetched with them.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+/// The tasks of one thread that nobody has claimed.
+#[derive(Default)]
+struct Share {
+    /// The first in the low half, and the end in the high one.
+    tasks: AtomicU64,
+    /// Valid while a task is unfinished.
+    work: AtomicPtr<Work<'static>>,
 }
 
 #[derive(Default)]
 struct Shared {
-    threads: usize,
-    /// Valid while `unfinished` is above zero.
-    job: AtomicPtr<Job<'static>>,
-    unclaimed: AtomicUsize,
-    unfinished: AtomicUsize,
+    shares: Vec<Apart<Share>>,
+    unfinished: Apart<AtomicUsize>,
     closing: AtomicBool,
     job_posted: Signal,
     job_finished: Signal,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    panic: Apart<Mutex<Option<Box<dyn Any + Send>>>>,
 }
 
 impl Pool {
@@ -57,18 +71,19 @@ impl Pool {
             let advice = format!("the limit is {MAX_THREADS}, and one for each core is fastest");
             return Err(io::Error::other(advice));
         }
-        let shared = Arc::new(Shared { threads: threads.get(), ..Shared::default() });
+        let shares = (0..threads.get()).map(|_| Apart::default()).collect();
+        let shared = Arc::new(Shared { shares, ..Shared::default() });
         let mut pool = Self { shared, workers: Vec::new() };
-        for _ in 1..threads.get() {
+        for own in 1..threads.get() {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name("volano-cpu".to_owned());
-            pool.workers.push(builder.spawn(move || shared.serve())?);
+            pool.workers.push(builder.spawn(move || shared.serve(own))?);
         }
         Ok(pool)
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.threads
+        self.shared.shares.len()
     }
 
     /// Calls `work` on ranges that hold each of `0..tasks` once, and returns when all are done.
@@ -76,15 +91,20 @@ impl Pool {
         if tasks <= 1 || self.workers.is_empty() {
             return work(0..tasks);
         }
-        let shared = &*self.shared;
-        let job = Job { tasks, work: &work };
-        shared.job.store(ptr::from_ref(&job).cast_mut().cast(), SeqCst);
-        shared.unfinished.store(tasks, SeqCst);
-        shared.unclaimed.store(tasks, SeqCst);
+        assert!(u32::try_from(tasks).is_ok(), "no op has so many tasks");
+        let (shared, work): (_, Work<'_>) = (&*self.shared, &work);
+        let bound = |thread: usize| (thread as u64 * tasks as u64).div_ceil(self.threads() as u64);
+        shared.unfinished.0.store(tasks, Relaxed);
+        for (thread, Apart(share)) in shared.shares.iter().enumerate() {
+            share.work.store(ptr::from_ref(&work).cast_mut().cast(), Relaxed);
+            share.tasks.store(bound(thread + 1) << 32 | bound(thread), Release);
+        }
+        // A thread on its way to sleep either sees its share or is seen.
+        atomic::fence(SeqCst);
         shared.job_posted.notify();
-        shared.work();
-        shared.job_finished.wait_until(|| shared.unfinished.load(SeqCst) == 0);
-        if let Some(payload) = lock(&shared.panic).take() {
+        shared.work(0);
+        shared.job_finished.wait_until(|| shared.unfinished.0.load(SeqCst) == 0);
+        if let Some(payload) = lock(&shared.panic.0).take() {
             panic::resume_unwind(payload);
         }
     }
@@ -111,28 +131,49 @@ impl Drop for Pool {
     }
 }
 
+impl Share {
+    fn unpack(tasks: u64) -> Range<usize> {
+        tasks as u32 as usize..(tasks >> 32) as usize
+    }
+
+    fn is_empty(&self) -> bool {
+        Self::unpack(self.tasks.load(SeqCst)).is_empty()
+    }
+
+    /// Half of what is left, so that threads end together: the first half for the share's owner.
+    fn claim(&self, is_own: bool) -> Option<Range<usize>> {
+        let half = |tasks| Self::unpack(tasks).len().div_ceil(2);
+        let rest = |tasks| match half(tasks) as u64 {
+            0 => None,
+            half => Some(if is_own { tasks + half } else { tasks - (half << 32) }),
+        };
+        let before = self.tasks.fetch_update(SeqCst, SeqCst, rest).ok()?;
+        let (Range { start, end }, half) = (Self::unpack(before), half(before));
+        Some(if is_own { start..start + half } else { end - half..end })
+    }
+}
+
 impl Shared {
-    fn serve(&self) {
+    fn serve(&self, own: usize) {
         while !self.closing.load(SeqCst) {
-            self.work();
+            self.work(own);
             self.job_posted
-                .wait_until(|| self.unclaimed.load(SeqCst) > 0 || self.closing.load(SeqCst));
+                .wait_until(|| !self.shares[own].0.is_empty() || self.closing.load(SeqCst));
         }
     }
 
-    /// Claims long runs of tasks first, which stream well, and short ones last, which end together.
-    fn work(&self) {
-        let share = |left: usize| left.div_ceil(2 * self.threads);
-        let claim = |left| (left > 0).then(|| left - share(left));
-        while let Ok(left) = self.unclaimed.fetch_update(SeqCst, SeqCst, claim) {
-            // SAFETY: the claimed tasks are unfinished, so `run` is still waiting, job in hand.
-            let job = unsafe { &*self.job.load(SeqCst) };
-            let (first, count) = (job.tasks - left, share(left));
-            let work = AssertUnwindSafe(|| (job.work)(first..first + count));
-            if let Err(payload) = panic::catch_unwind(work) {
-                *lock(&self.panic) = Some(payload);
+    fn work(&self, own: usize) {
+        for thread in (own..self.shares.len()).chain(0..own) {
+            let (share, mut done) = (&self.shares[thread].0, 0);
+            while let Some(tasks) = share.claim(thread == own) {
+                // SAFETY: the claimed tasks are unfinished, so `run` is still waiting, work in hand.
+                let work = unsafe { *share.work.load(Relaxed) };
+                done += tasks.len();
+                if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| work(tasks))) {
+                    *lock(&self.panic.0) = Some(payload);
+                }
             }
-            if self.unfinished.fetch_sub(count, SeqCst) == count {
+            if done > 0 && self.unfinished.0.fetch_sub(done, SeqCst) == done {
                 self.job_finished.notify();
             }
         }

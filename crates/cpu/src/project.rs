@@ -49,22 +49,26 @@ pub(crate) fn project<C: Core>(
     };
     let output = Disjoint::new(output);
     // A strip's batches are consecutive tasks, so its weights come from memory once.
-    pool.run(strips * batches.len(), |tasks| {
+    pool.run(strips * batches.len(), |mut tasks| {
         Room::enter(
             c,
             #[inline(always)]
             |room| {
-                for task in tasks {
-                    let (strip, batch) = (task / batches.len(), &batches[task % batches.len()]);
+                while !tasks.is_empty() {
+                    let (strip, batch) =
+                        (tasks.start / batches.len(), &batches[tasks.start % batches.len()]);
                     let part = &parts[parts.partition_point(|part| part.first_strip <= strip) - 1];
-                    let strip = strip - part.first_strip;
-                    let task = Task { c, inputs, batch, strip, next_strip: strip + 1 };
+                    let first = strip - part.first_strip;
+                    let most = if batches.len() == 1 { tasks.len() } else { 1 };
+                    let strips = run_of(first..part.packed.strips().min(first + most), batch);
+                    tasks.start += strips.len();
+                    let task = Task { c, inputs, batch, next_strip: strips.end, strips };
                     let products = match activation {
                         Some(how) => task.gated(&part.packed, &parts[1].packed, how, room),
                         None => task.linear(&part.packed, room),
                     };
-                    let rows = part.packed.rows(strip);
-                    for (token, products) in batch.clone().zip(products) {
+                    for ((strip, token), products) in task.places().zip(products) {
+                        let rows = part.packed.rows(strip);
                         if let Some(curve) = op.curve {
                             for product in &mut *products {
                                 *product = bend(c, curve, *product);
@@ -110,20 +114,34 @@ impl<C: Core> Room<C> {
     }
 }
 
-/// One strip and one batch. Its methods give each token's products, bias included.
+/// As many of `strips` as one [`Task`] can take. A gated product jumps from one matrix to the other
+/// between tasks, and each jump wastes what the processor has fetched ahead.
+#[inline(always)]
+pub(crate) fn run_of(strips: Range<usize>, batch: &Range<usize>) -> Range<usize> {
+    strips.start..strips.end.min(strips.start + BATCH / batch.len())
+}
+
+/// A [`run_of`] strips and one batch. Its methods give the products, bias included, for each of its
+/// [`Self::places`].
 pub(crate) struct Task<'a, C> {
     pub c: C,
     pub inputs: &'a Inputs,
     pub batch: &'a Range<usize>,
-    pub strip: usize,
+    pub strips: Range<usize>,
     /// The strip that this thread is likely to multiply next.
     pub next_strip: usize,
 }
 
 impl<C: Core> Task<'_, C> {
+    /// Each strip with each token.
+    #[inline(always)]
+    pub fn places(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.strips.clone().flat_map(|strip| self.batch.clone().map(move |token| (strip, token)))
+    }
+
     #[inline(always)]
     pub fn linear<'r>(&self, weights: &Packed<'_, C>, room: &'r mut Room<C>) -> &'r mut [Wide<C>] {
-        let products = &mut room.products[..self.batch.len()];
+        let products = &mut room.products[..self.strips.len() * self.batch.len()];
         self.multiply(weights, weights.address(self.next_strip), &mut room.widened, products);
         products
     }
@@ -136,9 +154,9 @@ impl<C: Core> Task<'_, C> {
         activation: Activation,
         room: &'r mut Room<C>,
     ) -> &'r mut [Wide<C>] {
-        let products = &mut room.products[..self.batch.len()];
-        let ups = &mut room.ups[..self.batch.len()];
-        self.multiply(gate, up.address(self.strip), &mut room.widened, products);
+        let products = &mut room.products[..self.strips.len() * self.batch.len()];
+        let ups = &mut room.ups[..self.strips.len() * self.batch.len()];
+        self.multiply(gate, up.address(self.strips.start), &mut room.widened, products);
         self.multiply(up, gate.address(self.next_strip), &mut room.widened, ups);
         for (gate, up) in products.as_flattened_mut().iter_mut().zip(ups.as_flattened()) {
             *gate = activate(self.c, activation, *gate, *up);
@@ -154,12 +172,14 @@ impl<C: Core> Task<'_, C> {
         widened: &mut Widened<C>,
         out: &mut [Wide<C>],
     ) {
-        let strip = weights.strip(self.strip, next);
-        weights.kernel().multiply(self.c, strip, self.inputs, self.batch, widened, out);
-        if let Some(bias) = weights.bias {
-            let bias = &bias[weights.rows(self.strip)];
-            for out in out {
-                add_scaled(bytemuck::cast_slice_mut(out), 1.0, bias);
+        for (index, out) in self.strips.clone().zip(out.chunks_mut(self.batch.len())) {
+            let next = if index + 1 == self.strips.end { next } else { weights.address(index + 1) };
+            let strip = weights.strip(index, next);
+            weights.kernel().multiply(self.c, strip, self.inputs, self.batch, widened, out);
+            if let Some(bias) = weights.bias {
+                for out in out {
+                    add_scaled(bytemuck::cast_slice_mut(out), 1.0, &bias[weights.rows(index)]);
+                }
             }
         }
     }

@@ -12,6 +12,15 @@ pub(crate) struct Stream<'a> {
     pub next: *const u8,
 }
 
+impl Stream<'_> {
+    /// Fetches the first bytes, which no [`ReadAhead`] will.
+    pub fn start<C: Core>(self, c: C) {
+        for line in self.bytes.chunks(CACHE_LINE).take(READ_AHEAD_BYTES / CACHE_LINE) {
+            c.prefetch(line.as_ptr());
+        }
+    }
+}
+
 /// Bytes to fetch. A burst would stall a kernel, so it fetches them a part at a time.
 #[derive(Clone, Copy)]
 pub(crate) struct ReadAhead {
@@ -39,7 +48,7 @@ impl ReadAhead {
     }
 
     #[inline(always)]
-    fn skip(&mut self, bytes: usize) {
+    pub fn skip(&mut self, bytes: usize) {
         self.start = self.start.wrapping_add(bytes);
         if self.start.addr() >= self.end {
             (self.start, self.end) =

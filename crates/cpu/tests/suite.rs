@@ -8,7 +8,7 @@ use volano_program::{
     Offset, Op, Output, PAGE_TOKENS, PageId, Program, ProgramBuilder, Project, Row, Scale, Select,
     Sequence, SlotId, Step, Weights, reference::Reference,
 };
-use volano_suite::Decoder;
+use volano_suite::{Decoder, TowerShape};
 
 fn cpu(isa: Isa) -> Cpu {
     Cpu::with_isa(isa, NonZeroUsize::new(2)).expect("this processor lacks the instruction set")
@@ -86,6 +86,7 @@ fn bits_depend_on_neither_threads_nor_kind() {
         Decoder { window: Some(700), ..Decoder::windowed() },
         Decoder::sparse(),
         Decoder::hybrid(),
+        Decoder { indexed_blocks: Some(150), ..Decoder::indexed() },
     ];
     for (shape, length) in encodings.into_iter().chain(long.map(|shape| (shape, 1300))) {
         let program = shape.program();
@@ -97,6 +98,17 @@ fn bits_depend_on_neither_threads_nor_kind() {
         let chunk = 103_usize.next_multiple_of(program.prompt_alignment());
         assert_eq!(bits(5, Kind::Prompt, chunk), expected, "five threads: {shape:?}");
     }
+}
+
+#[test]
+fn a_tower_gives_the_same_bits_on_any_threads() {
+    let shape = TowerShape { head_width: 72, ..TowerShape::default() };
+    let [one, five] = [1, 5].map(|threads| {
+        let mut encoder =
+            Cpu::new(NonZeroUsize::new(threads)).load_tower(&shape.tower(), &|_| {}).unwrap();
+        encoder.encode(&shape.picture([10, 15], 1)).unwrap()
+    });
+    assert_eq!(one, five);
 }
 
 fn valid_encodings() -> Vec<Grouped> {

@@ -151,9 +151,8 @@ impl<C: Core> Attend<'_, C> {
             let right = keys_of(pages[page]);
             let next = pages.get(page + 1).map_or(right, |&next| keys_of(next));
             let stream = Stream { bytes: bytemuck::cast_slice(right), next: next.as_ptr().cast() };
-            products.fill(0.0);
             Product { left: &queries, right, depth, width, inner: 0..depth, stream }
-                .add_to(c, &mut products);
+                .write_to(c, &mut products);
             for products in products.chunks(width) {
                 scores.iter_mut().zip(products).for_each(|(score, x)| *score += x.max(0.0));
             }
@@ -162,7 +161,7 @@ impl<C: Core> Attend<'_, C> {
 }
 
 /// The most bytes that it takes to pick for `tokens` in a `context`.
-pub(crate) fn picking_bytes(indexer: &Indexer, tokens: usize, context: usize) -> usize {
+pub(super) fn picking_bytes(indexer: &Indexer, tokens: usize, context: usize) -> usize {
     let blocks = context / indexer.block;
     (tokens * (indexer.kept.min(blocks) + 1) + tokens.min(SCORED_TOKENS) * blocks)
         * size_of::<f32>()

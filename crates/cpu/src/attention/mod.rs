@@ -10,23 +10,23 @@ mod indexer;
 mod product;
 mod rotary;
 mod softmax;
+mod split;
 
-use std::{ops::Range, sync::OnceLock};
+use std::{mem, ops::Range};
 
 use half::f16;
 use volano_program::{Attention, PAGE_TOKENS, PageId, host::Span};
 
 use crate::{
-    isa::{CACHE_LINE, Core},
+    isa::{Core, MAX_LANES},
     math::{damp_all, normalize},
-    memory::Disjoint,
+    memory::{Disjoint, Line, grown},
     pool::Pool,
-    stream::Stream,
     tables::tokens,
 };
 pub(crate) use cache::Cache;
 use cache::Sheets;
-pub(crate) use indexer::picking_bytes;
+use indexer::picking_bytes;
 use product::Product;
 pub(crate) use rotary::Turns;
 use softmax::Mix;
@@ -35,6 +35,8 @@ use softmax::Mix;
 const SPLIT: usize = 8 * PAGE_TOKENS;
 /// A bundle takes tokens until it has this many queries.
 const BUNDLE_QUERIES: usize = 32;
+/// A wave takes bundles until it has this many tasks for each thread.
+const WAVE_TASKS: usize = 64;
 
 /// One attention op in one step.
 pub(crate) struct Attend<'a, C> {
@@ -71,8 +73,56 @@ impl Bundle<'_> {
     }
 }
 
+#[derive(Clone, Copy)]
+struct Task<'a> {
+    bundle: &'a Bundle<'a>,
+    split: usize,
+}
+
+/// Tasks whose mixes are held at once, each in a room of its own, until they are merged.
+#[derive(Default)]
+struct Wave<'a> {
+    tasks: Vec<Task<'a>>,
+    /// For each bundle of several splits, its first task and how far apart its tasks are.
+    merges: Vec<(usize, usize)>,
+}
+
+impl<'a> Wave<'a> {
+    /// Adds bundles of the same tokens, split by split.
+    fn add(&mut self, bundles: &'a [Bundle<'a>]) {
+        if bundles[0].splits().len() > 1 {
+            self.merges.extend(
+                (self.tasks.len()..).take(bundles.len()).map(|first| (first, bundles.len())),
+            );
+        }
+        for split in bundles[0].splits() {
+            self.tasks.extend(bundles.iter().map(|bundle| Task { bundle, split }));
+        }
+    }
+}
+
+/// The most bytes that the op takes beside its cache, in a step of `tokens`.
+pub(crate) fn scratch_bytes(
+    op: &Attention,
+    tokens: usize,
+    context: usize,
+    threads: usize,
+) -> usize {
+    let group = op.heads / op.kv_heads;
+    let width = op.head_width.next_multiple_of(MAX_LANES);
+    let room = Mix::lines(BUNDLE_QUERIES.next_multiple_of(group), width) * size_of::<Line>();
+    let picks = op.indexer.as_ref().map_or(0, |indexer| picking_bytes(indexer, tokens, context));
+    picks + room * (WAVE_TASKS * threads + op.kv_heads * context.div_ceil(SPLIT))
+}
+
 impl<C: Core> Attend<'_, C> {
-    pub fn run(&self, pool: &mut Pool, cache: &mut [f16], output: &mut [f32]) {
+    pub fn run(
+        &self,
+        pool: &mut Pool,
+        cache: &mut [f16],
+        rooms: &mut Vec<Line>,
+        output: &mut [f32],
+    ) {
         let Attention { kv_heads, ref indexer, .. } = *self.op;
         if self.op.has_cache() {
             let sheets = Disjoint::new(cache);
@@ -87,26 +137,71 @@ impl<C: Core> Attend<'_, C> {
         let (cache, output) = (&*cache, Disjoint::new(output));
         let picks = indexer.as_ref().map_or(Vec::new(), |indexer| self.pick(indexer, pool, cache));
         let visible = self.visible(&picks);
-        let bundles = self.bundles(&visible, &picks);
-        let enough_bundles = bundles.len() >= 4 * pool.threads();
-        if enough_bundles || bundles.iter().all(|bundle| bundle.splits().len() == 1) {
-            return pool.for_each(&bundles, |bundle| {
-                let queries = self.queries(bundle);
-                let mixes = bundle.splits().map(|split| self.mix(cache, bundle, &queries, split));
-                self.finish(bundle, mixes, &output);
-            });
+        let (spans, mut wave) = (self.bundles(&visible, &picks), Wave::default());
+        for bundles in &spans {
+            // A span with one bundle for each head reads its cache once, so it goes in the order of
+            // memory. A longer one goes head by head, so that what it reads again is still near.
+            for together in bundles.chunks(if bundles.len() == kv_heads { kv_heads } else { 1 }) {
+                if wave.tasks.len() >= WAVE_TASKS * pool.threads() {
+                    self.run_wave(pool, cache, &mem::take(&mut wave), rooms, &output);
+                }
+                wave.add(together);
+            }
         }
-        let mut mixes: Vec<Vec<OnceLock<Mix>>> =
-            bundles.iter().map(|b| b.splits().map(|_| OnceLock::new()).collect()).collect();
-        let tasks = bundles.iter().zip(&mixes).flat_map(|(bundle, mixes)| {
-            bundle.splits().zip(mixes).map(move |(split, mix)| (bundle, split, mix))
+        self.run_wave(pool, cache, &wave, rooms, &output);
+    }
+
+    fn run_wave(
+        &self,
+        pool: &mut Pool,
+        cache: &[f16],
+        Wave { tasks, merges }: &Wave<'_>,
+        rooms: &mut Vec<Line>,
+        output: &Disjoint<'_, f32>,
+    ) {
+        let width = self.sheets.value_width;
+        let most = tasks.iter().map(|task| self.count(task.bundle)).max();
+        let size = Mix::lines(most.unwrap_or(0), width);
+        let rooms = Disjoint::new(grown(rooms, tasks.len() * size));
+        let open = |task: usize| {
+            // SAFETY: a room is opened once by its task, and once in a later job by its bundle.
+            let room = unsafe { rooms.part(task * size..(task + 1) * size) };
+            Mix::open(room, self.count(tasks[task].bundle), width)
+        };
+        pool.run(tasks.len(), |mut share| {
+            let together = |a: &Task<'_>, b: &Task<'_>| {
+                a.split == b.split
+                    && a.bundle.tokens == b.bundle.tokens
+                    && a.bundle.kv_head + 1 == b.bundle.kv_head
+            };
+            let (mut asked, mut queries) = (None, Vec::new());
+            for run in tasks[share.clone()].chunk_by(together) {
+                let asking = Some((run[0].bundle.tokens.start, run[0].bundle.kv_head, run.len()));
+                if asked != asking {
+                    (asked, queries) = (asking, self.queries(run));
+                }
+                let mut mixes: Vec<_> = share.by_ref().take(run.len()).map(open).collect();
+                mixes.iter_mut().for_each(Mix::clear);
+                self.mix(cache, run, &queries, &mut mixes);
+                for (task, mix) in
+                    run.iter().zip(mixes).filter(|(task, _)| task.bundle.splits().len() == 1)
+                {
+                    self.finish(task.bundle, mix, [].into_iter(), output);
+                }
+            }
         });
-        pool.for_each(tasks, |&mut (bundle, split, mix)| {
-            mix.get_or_init(|| self.mix(cache, bundle, &self.queries(bundle), split));
+        pool.run(merges.len(), |share| {
+            for &(first, stride) in &merges[share] {
+                let bundle = tasks[first].bundle;
+                let later = (1..bundle.splits().len()).map(|split| open(first + split * stride));
+                self.finish(bundle, open(first), later, output);
+            }
         });
-        pool.for_each(bundles.iter().zip(&mut mixes), |(bundle, mixes)| {
-            self.finish(bundle, mixes.iter_mut().filter_map(OnceLock::take), &output);
-        });
+    }
+
+    /// A bundle's queries.
+    fn count(&self, bundle: &Bundle<'_>) -> usize {
+        bundle.tokens.len() * self.group()
     }
 
     /// Query heads for each key head.
@@ -136,27 +231,29 @@ impl<C: Core> Attend<'_, C> {
         tokens(self.spans).enumerate().map(of_token).collect()
     }
 
-    /// A token that picks its own blocks shares them with no other.
+    /// For each span, by head and then by token. A token that picks its own blocks is alone.
     fn bundles<'b>(
         &'b self,
         visible: &'b [Range<usize>],
         picks: &'b [Vec<u32>],
-    ) -> Vec<Bundle<'b>> {
+    ) -> Vec<Vec<Bundle<'b>>> {
         let size = if picks.is_empty() { BUNDLE_QUERIES.div_ceil(self.group()) } else { 1 };
-        let mut bundles = Vec::new();
-        for kv_head in 0..self.op.kv_heads {
-            let mut first = 0;
-            for span in self.spans {
-                let (pages, end) = (span.pages_for(self.op), first + span.tokens.len());
+        let mut end = 0;
+        let of_span = |span: &Span<'b>| {
+            let (first, pages) = (end, span.pages_for(self.op));
+            end += span.tokens.len();
+            let mut bundles = Vec::new();
+            for kv_head in 0..self.op.kv_heads {
                 bundles.extend((first..end).step_by(size).map(|start| {
-                    let (tokens, picks) = (start..end.min(start + size), picks.get(start));
-                    let visible = &visible[tokens.clone()];
-                    Bundle { kv_head, tokens, visible, pages, picks: picks.map(Vec::as_slice) }
+                    let tokens = start..end.min(start + size);
+                    let (visible, picks) =
+                        (&visible[tokens.clone()], picks.get(start).map(Vec::as_slice));
+                    Bundle { kv_head, tokens, visible, pages, picks }
                 }));
-                first = end;
             }
-        }
-        bundles
+            bundles
+        };
+        self.spans.iter().map(of_span).collect()
     }
 
     /// Writes one head of every token's key and value to the cache.
@@ -195,11 +292,13 @@ impl<C: Core> Attend<'_, C> {
         bundle.tokens.clone().flat_map(move |token| heads.clone().map(move |head| (token, head)))
     }
 
-    /// A bundle's queries: normed, turned and scaled.
-    fn queries(&self, bundle: &Bundle<'_>) -> Vec<f32> {
+    /// The queries of one task after another: normed, turned and scaled.
+    fn queries(&self, tasks: &[Task<'_>]) -> Vec<f32> {
         let Self { c, op, .. } = *self;
-        let mut queries = vec![0.0; bundle.tokens.len() * self.group() * op.head_width];
-        for (query, (token, head)) in queries.chunks_mut(op.head_width).zip(self.members(bundle)) {
+        let count = tasks.len() * self.count(tasks[0].bundle);
+        let members = tasks.iter().flat_map(|task| self.members(task.bundle));
+        let mut queries = vec![0.0; count * op.head_width];
+        for (query, (token, head)) in queries.chunks_mut(op.head_width).zip(members) {
             c.run(
                 #[inline(always)]
                 || {
@@ -212,137 +311,29 @@ impl<C: Core> Attend<'_, C> {
         queries
     }
 
-    fn mix(&self, cache: &[f16], bundle: &Bundle<'_>, queries: &[f32], split: usize) -> Mix {
-        let count = bundle.tokens.len() * self.group();
-        let mut mix = Mix::new(count, self.sheets.value_width);
-        let mut scores = vec![[0.0; PAGE_TOKENS]; count];
-        let context = bundle.context();
-        let (start, end) = (context.start.max(split * SPLIT), context.end.min((split + 1) * SPLIT));
-        let sheet = |page: PageId| &cache[self.sheets.locate(page, bundle.kv_head)];
-        let mut gathered = vec![f16::ZERO; self.sheets.index.map_or(0, |_| self.sheets.size())];
-        for page in start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS) {
-            let (this, next) = if gathered.is_empty() {
-                let this = sheet(bundle.pages[page]);
-                (this, bundle.pages.get(page + 1).map_or(this, |&next| sheet(next)))
-            } else {
-                self.gather(cache, bundle, page * PAGE_TOKENS..end, &mut gathered);
-                (&*gathered, &*gathered)
-            };
-            let stream = Stream { bytes: bytemuck::cast_slice(this), next: next.as_ptr().cast() };
-            let ((keys, values), depth) = (self.sheets.split(this), self.op.head_width);
-            scores.as_flattened_mut().fill(0.0);
-            Product {
-                left: queries,
-                right: keys,
-                depth,
-                width: PAGE_TOKENS,
-                inner: 0..depth,
-                stream,
-            }
-            .add_to(self.c, scores.as_flattened_mut());
-            self.mix_values(bundle, page, &mut scores, values, stream, &mut mix);
-        }
-        mix
-    }
-
-    /// Fills a plain sheet with the blocks that hold the first of a bundle's `positions`.
-    fn gather(
-        &self,
-        cache: &[f16],
-        bundle: &Bundle<'_>,
-        positions: Range<usize>,
-        plain: &mut [f16],
-    ) {
-        let (c, size) = (self.c, self.sheets.block());
-        let block = |position: usize| {
-            let start =
-                bundle.picks.map_or(position, |picks| picks[position / size] as usize * size);
-            let sheet = self.sheets.locate(bundle.pages[start / PAGE_TOKENS], bundle.kv_head);
-            self.sheets.block_at(&cache[sheet], start % PAGE_TOKENS)
-        };
-        c.run(
-            #[inline(always)]
-            || {
-                for position in positions.clone().take(PAGE_TOKENS).step_by(size) {
-                    for next in block((position + size).min((positions.end - 1) / size * size)) {
-                        for line in bytemuck::cast_slice::<_, u8>(next).chunks(CACHE_LINE) {
-                            c.prefetch(line.as_ptr());
-                        }
-                    }
-                    self.sheets.gather(block(position), plain, position % PAGE_TOKENS);
-                }
-            },
-        );
-    }
-
-    /// Adds a page's values to `mix`. A place that a token does not see may hold anything, so its
-    /// score is overwritten and its value is never multiplied, even by zero.
-    fn mix_values(
-        &self,
-        bundle: &Bundle<'_>,
-        page: usize,
-        scores: &mut [[f32; PAGE_TOKENS]],
-        values: &[f16],
-        stream: Stream<'_>,
-        mix: &mut Mix,
-    ) {
-        let (c, width, tokens) = (self.c, self.sheets.value_width, bundle.tokens.len());
-        let places = |token: usize| {
-            let place =
-                |position: usize| position.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
-            let visible = &bundle.visible[token];
-            place(visible.start)..place(visible.end)
-        };
-        let together = if (1..tokens).all(|token| places(token) == places(0)) { tokens } else { 1 };
-        for token in (0..tokens).step_by(together) {
-            let inner = places(token);
-            if inner.is_empty() {
-                continue;
-            }
-            let queries = token * self.group()..(token + together) * self.group();
-            c.run(
-                #[inline(always)]
-                || {
-                    for query in queries.clone() {
-                        if inner.len() < PAGE_TOKENS {
-                            scores[query][..inner.start].fill(f32::NEG_INFINITY);
-                            scores[query][inner.end..].fill(f32::NEG_INFINITY);
-                        }
-                        mix.weigh(c, query, &mut scores[query]);
-                    }
-                },
-            );
-            let left = scores[queries.clone()].as_flattened();
-            Product { left, right: values, depth: PAGE_TOKENS, width, inner, stream }
-                .add_to(c, &mut mix.values[queries.start * width..queries.end * width]);
-        }
-    }
-
     /// Merges a bundle's splits and writes its output. Each bundle is finished once.
-    fn finish(
+    fn finish<'m>(
         &self,
         bundle: &Bundle<'_>,
-        mixes: impl Iterator<Item = Mix>,
+        mut whole: Mix<'_>,
+        later: impl Iterator<Item = Mix<'m>>,
         output: &Disjoint<'_, f32>,
     ) {
         let Self { c, op, .. } = *self;
-        let mut whole = Mix::new(bundle.tokens.len() * self.group(), self.sheets.value_width);
         c.run(
             #[inline(always)]
             || {
-                if let Some(sinks) = &op.sinks {
-                    for (query, (_, head)) in self.members(bundle).enumerate() {
-                        whole.start_with_sink(query, sinks[head]);
-                    }
-                }
-                for mix in mixes {
+                for mix in later {
                     whole.merge(c, &mix);
                 }
                 for (query, (token, head)) in self.members(bundle).enumerate() {
                     let start = (token * op.heads + head) * op.head_width;
                     // SAFETY: this head of this token is in no other bundle.
                     let output = unsafe { output.part(start..start + op.head_width) };
-                    whole.finish(query, output);
+                    if let Some(sinks) = &op.sinks {
+                        whole.add_sink(c, query, sinks[head]);
+                    }
+                    whole.finish(c, query, output);
                     if op.gated {
                         damp_all(c, self.head(token, op.heads_before()[2] + head), output);
                     }

@@ -11,8 +11,10 @@ use crate::{
 
 /// The most rows that are summed at once.
 const PATCH: usize = 4;
+/// How much further it fetches, to keep the memory busy through the softmax between two products.
+const SLACK_BYTES: usize = 2048;
 
-/// `out += left * right`, over some of the inner indices and in their order.
+/// `left * right`, over some of the inner indices and in their order.
 pub(super) struct Product<'a> {
     /// One row of `depth` for each of `out`.
     pub left: &'a [f32],
@@ -27,17 +29,25 @@ pub(super) struct Product<'a> {
 }
 
 impl Product<'_> {
+    pub fn write_to<C: Core>(&self, c: C, out: &mut [f32]) {
+        self.multiply(c, false, out);
+    }
+
     pub fn add_to<C: Core>(&self, c: C, out: &mut [f32]) {
+        self.multiply(c, true, out);
+    }
+
+    fn multiply<C: Core>(&self, c: C, adds: bool, out: &mut [f32]) {
         let (rows, mut row) = (out.len() / self.width, 0);
         c.run(
             #[inline(always)]
             || {
                 while row < rows {
                     row += match rows - row {
-                        1 => self.rows::<C, 1>(c, row, out),
-                        2 => self.rows::<C, 2>(c, row, out),
-                        3 => self.rows::<C, 3>(c, row, out),
-                        _ => self.rows::<C, PATCH>(c, row, out),
+                        1 => self.rows::<C, 1>(c, adds, row, out),
+                        2 => self.rows::<C, 2>(c, adds, row, out),
+                        3 => self.rows::<C, 3>(c, adds, row, out),
+                        _ => self.rows::<C, PATCH>(c, adds, row, out),
                     };
                 }
             },
@@ -45,17 +55,25 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn rows<C: Core, const ROWS: usize>(&self, c: C, row: usize, out: &mut [f32]) -> usize {
+    fn rows<C: Core, const ROWS: usize>(
+        &self,
+        c: C,
+        adds: bool,
+        row: usize,
+        out: &mut [f32],
+    ) -> usize {
         let (vectors, mut column) = (const { C::SUMS / ROWS }, 0);
         while column < self.width {
             let left = (self.width - column) / C::LANES;
             column += match vectors.min(left) {
-                1 => self.patch::<C, ROWS, 1>(c, row, column, out),
-                2 | 3 => self.patch::<C, ROWS, 2>(c, row, column, out),
+                // Heads of 72 and 80, whose fifth vector alone would wait on its own sums.
+                4.. if left == 5 => self.patch::<C, ROWS, 5>(c, adds, row, column, out),
+                1 => self.patch::<C, ROWS, 1>(c, adds, row, column, out),
+                2 | 3 => self.patch::<C, ROWS, 2>(c, adds, row, column, out),
                 8.. if const { 8 * ROWS <= C::SUMS } => {
-                    self.patch::<C, ROWS, 8>(c, row, column, out)
+                    self.patch::<C, ROWS, 8>(c, adds, row, column, out)
                 }
-                _ => self.patch::<C, ROWS, 4>(c, row, column, out),
+                _ => self.patch::<C, ROWS, 4>(c, adds, row, column, out),
             };
         }
         ROWS
@@ -65,6 +83,7 @@ impl Product<'_> {
     fn patch<C: Core, const ROWS: usize, const VECTORS: usize>(
         &self,
         c: C,
+        adds: bool,
         row: usize,
         column: usize,
         out: &mut [f32],
@@ -75,18 +94,25 @@ impl Product<'_> {
         for (index, (sums, left)) in sums.iter_mut().zip(&mut lefts).enumerate() {
             *left = &self.left[(row + index) * self.depth + self.inner.start..][..count];
             let out = &out[(row + index) * self.width + column..][..columns];
-            for (vector, sum) in sums.iter_mut().enumerate() {
-                *sum = c.load(&out[vector * C::LANES..]);
+            if adds {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = c.load(&out[vector * C::LANES..]);
+                }
             }
         }
-        // Patches take turns at `right`'s rows, but fetch in the order of memory.
+        // Patches take turns at `right`, but fetch it once between them, in the order of memory.
+        // They lead by what the first rows will need before the others have had their turn.
         let rights = &self.right[self.inner.start * self.width..];
-        let turn = bytemuck::cast_slice(&rights[column * count..]);
-        let mut ahead = ReadAhead::new(self.stream, turn, columns * size_of::<f16>());
+        let (turns, all) = (out.len().div_ceil(PATCH * self.width), count * self.width);
+        let lead = ((turns - 1 + row / PATCH) * all + column * count) / turns;
+        let bytes = columns * size_of::<f16>();
+        let mut ahead = ReadAhead::new(self.stream, bytemuck::cast_slice(rights), bytes);
+        ahead.skip(lead * size_of::<f16>() + SLACK_BYTES);
+        let stride = bytes / turns;
         for (inner, right) in (0..count).zip(rights.chunks_exact(self.width)) {
             let right: &[u8] = bytemuck::cast_slice(&right[column..][..columns]);
             ahead.fetch(c, 0, 1);
-            ahead.advance();
+            ahead.skip(stride);
             for vector in 0..VECTORS {
                 let right = c.load_f16(&right[2 * vector * C::LANES..]);
                 for (sums, left) in sums.iter_mut().zip(&lefts) {

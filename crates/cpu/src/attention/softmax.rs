@@ -3,74 +3,98 @@
 use volano_program::PAGE_TOKENS;
 
 use crate::{
-    isa::Core,
+    isa::{Core, MAX_LANES},
     math::{add_scaled, exp, largest},
+    memory::Line,
 };
 
 /// For each query, what the positions so far add up to.
-pub(super) struct Mix {
+pub(super) struct Mix<'a> {
     /// The largest score, to which weights are relative.
-    peaks: Vec<f32>,
-    /// The sum of the weights.
-    totals: Vec<f32>,
+    peaks: &'a mut [f32],
+    /// The sum of the weights, lane by lane.
+    totals: &'a mut [[f32; MAX_LANES]],
     /// The weighted sum of the values.
-    pub values: Vec<f32>,
+    pub values: &'a mut [f32],
     width: usize,
 }
 
-impl Mix {
-    pub fn new(queries: usize, width: usize) -> Self {
-        let (peaks, totals) = (vec![f32::MIN; queries], vec![0.0; queries]);
-        Self { peaks, totals, values: vec![0.0; queries * width], width }
+impl<'a> Mix<'a> {
+    /// The room that it needs, if `width` is whole lines.
+    pub fn lines(queries: usize, width: usize) -> usize {
+        (queries * (width + MAX_LANES + 1)).div_ceil(MAX_LANES)
     }
 
-    /// Gives a query that has seen nothing a score that brings no value.
-    pub fn start_with_sink(&mut self, query: usize, score: f32) {
-        (self.peaks[query], self.totals[query]) = (score, 1.0);
+    /// The one that was left in `room`.
+    pub fn open(room: &'a mut [Line], queries: usize, width: usize) -> Self {
+        let (values, rest) = bytemuck::cast_slice_mut(room).split_at_mut(queries * width);
+        let (totals, peaks) = rest.split_at_mut(queries * MAX_LANES);
+        Self { peaks, totals: totals.as_chunks_mut().0, values, width }
     }
 
-    /// Turns a query's scores for a page into weights. The caller adds the weighted values.
+    /// Makes it one that has seen nothing.
+    pub fn clear(&mut self) {
+        self.peaks.fill(f32::MIN);
+        self.totals.as_flattened_mut().fill(0.0);
+        self.values.fill(0.0);
+    }
+
+    /// Adds a score that brings no value.
     #[inline(always)]
-    pub fn weigh<C: Core>(&mut self, c: C, query: usize, scores: &mut [f32; PAGE_TOKENS]) {
-        self.raise_peak(c, query, largest(c, scores));
-        let (minus_peak, mut total) = (c.splat(-self.peaks[query]), c.splat(0.0));
-        for scores in scores.chunks_exact_mut(C::LANES) {
-            let weights = exp(c, c.add(c.load(scores), minus_peak));
-            c.store(weights, scores);
-            total = c.add(total, weights);
+    pub fn add_sink<C: Core>(&mut self, c: C, query: usize, score: f32) {
+        self.raise_peak(c, query, score);
+        self.totals[query][0] += (score - self.peaks[query]).exp();
+    }
+
+    /// Turns a page's scores into weights, for the queries from `first` on. The caller adds the
+    /// weighted values.
+    #[inline(always)]
+    pub fn weigh<C: Core>(&mut self, c: C, first: usize, scores: &mut [[f32; PAGE_TOKENS]]) {
+        // Apart from this, the second loop has no branch, and its queries overlap.
+        for (query, scores) in (first..).zip(&*scores) {
+            self.raise_peak(c, query, largest(c, scores));
         }
-        self.totals[query] += c.sum_lanes(total);
+        let sums = self.peaks[first..].iter().zip(&mut self.totals[first..]);
+        for (scores, (peak, totals)) in scores.iter_mut().zip(sums) {
+            let (minus_peak, mut total) = (c.splat(-peak), c.load(totals));
+            for scores in scores.chunks_exact_mut(C::LANES) {
+                let weights = exp(c, c.add(c.load(scores), minus_peak));
+                c.store(weights, scores);
+                total = c.add(total, weights);
+            }
+            c.store(total, totals);
+        }
     }
 
     #[inline(always)]
     fn raise_peak<C: Core>(&mut self, c: C, query: usize, peak: f32) {
         if peak > self.peaks[query] {
-            let factor = c.max_lane(exp(c, c.splat(self.peaks[query] - peak)));
+            let factor = exp(c, c.splat(self.peaks[query] - peak));
             self.peaks[query] = peak;
-            self.totals[query] *= factor;
-            for value in &mut self.values[query * self.width..][..self.width] {
-                *value *= factor;
+            let values = self.values[query * self.width..][..self.width].chunks_exact_mut(C::LANES);
+            for sums in values.chain([&mut self.totals[query][..]]) {
+                c.store(c.mul(c.load(sums), factor), sums);
             }
         }
     }
 
     /// Adds later positions. A query that saw none of them keeps its bits.
     #[inline(always)]
-    pub fn merge<C: Core>(&mut self, c: C, later: &Self) {
+    pub fn merge<C: Core>(&mut self, c: C, later: &Mix<'_>) {
         for (query, values) in later.values.chunks_exact(self.width).enumerate() {
-            if later.totals[query] == 0.0 {
+            if c.sum_lanes(c.load(&later.totals[query])) == 0.0 {
                 continue;
             }
             self.raise_peak(c, query, later.peaks[query]);
             let factor = c.max_lane(exp(c, c.splat(later.peaks[query] - self.peaks[query])));
-            self.totals[query] += factor * later.totals[query];
+            add_scaled(&mut self.totals[query], factor, &later.totals[query]);
             add_scaled(&mut self.values[query * self.width..], factor, values);
         }
     }
 
     #[inline(always)]
-    pub fn finish(&self, query: usize, out: &mut [f32]) {
-        let factor = self.totals[query].recip();
+    pub fn finish<C: Core>(&self, c: C, query: usize, out: &mut [f32]) {
+        let factor = c.sum_lanes(c.load(&self.totals[query])).recip();
         for (out, value) in out.iter_mut().zip(&self.values[query * self.width..]) {
             *out = value * factor;
         }

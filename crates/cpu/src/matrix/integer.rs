@@ -6,6 +6,7 @@
 
 use std::{
     array,
+    hint::black_box,
     sync::atomic::{Ordering, compiler_fence},
 };
 
@@ -101,6 +102,9 @@ impl<const BITS: usize, const VALUE_BITS: usize> Integers<BITS, VALUE_BITS> {
 
     #[inline(always)]
     fn values<C: Core>(&self, c: C, piece: &Piece<'_, C>, tile: usize, step: usize) -> C::Words {
+        if BITS == 8 {
+            return c.load_words(piece.field(4, step, tile));
+        }
         let mut codes = c.splat_word(0);
         for slice in &Self::SLICES[step] {
             let stored = c.load_words(piece.field(4, slice.field, tile));
@@ -220,9 +224,20 @@ impl<const BITS: usize, const VALUE_BITS: usize> Decoder for Integers<BITS, VALU
     ) {
         let in_halves = piece.two_groups || VALUE_BITS == 6;
         let mut dots = Self::start(c, x, if in_halves { 0 } else { Quantized::WHOLE });
-        // The compiler will not unroll a loop this large, and each step's shifts must be constants.
         macro_rules! steps {
-            ($($step:literal)*) => { $(self.step(c, piece, $step, x, &mut dots);)* };
+            ($first:literal $($step:literal)*) => {
+                if const { TOKENS == 1 && BITS == 8 } {
+                    // Unrolled, each load would stride by a whole chunk, and the processor's own
+                    // prefetcher would run so far ahead that it costs a seventh of the speed.
+                    for step in $first..black_box($first + STEPS / 2) {
+                        self.step(c, piece, step % STEPS, x, &mut dots);
+                    }
+                } else {
+                    // The compiler will not unroll a loop this large, and shifts must be constants.
+                    self.step(c, piece, $first, x, &mut dots);
+                    $(self.step(c, piece, $step, x, &mut dots);)*
+                }
+            };
         }
         steps!(0 1 2 3);
         if in_halves {
