@@ -10,7 +10,9 @@ constexpr u32 CORE_BYTES = 128;
 struct Cores {
   u32 address, stride;
 
-  INLINE Cores from(u32 row, u32 column) const { return {address + row / 8 * stride + column / 8 * CORE_BYTES, stride}; }
+  INLINE Cores from(u32 row, u32 column) const {
+    return {address + row / 8 * stride + column / 8 * CORE_BYTES, stride};
+  }
 };
 
 // Both go between a `GroupUnit`'s `begin` and `finish`:
@@ -25,7 +27,8 @@ INLINE u64 describe_cores(u32 address, u32 along, u32 across) {
 }
 
 template <bool ADDS, int GROUPS> INLINE void multiply_cores(float (&sums)[GROUPS][4], Cores a, Cores b) {
-  const u64 left = describe_cores(a.address, CORE_BYTES, a.stride), right = describe_cores(b.address, CORE_BYTES, b.stride);
+  const u64 left = describe_cores(a.address, CORE_BYTES, a.stride);
+  const u64 right = describe_cores(b.address, CORE_BYTES, b.stride);
   static_assert(GROUPS == 8 || GROUPS == 16);
   WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(ADDS)))
   WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(left), "l"(right), "n"(int(ADDS)))
@@ -53,7 +56,8 @@ template <int GROUPS> INLINE void multiply_cores_transposed(float (&sums)[GROUPS
   const u32 lane = lane_index();
   UNROLL for (int group = 0; group < GROUPS; group += 2) {
     Fragment right;
-    load_matrices<true>(right, b.from(lane / 8 % 2 * 8, min(group + lane / 16, GROUPS - 1) * 8).address + lane % 8 * 16);
+    const u32 column = min(group + lane / 16, GROUPS - 1) * 8;
+    load_matrices<true>(right, b.from(lane / 8 % 2 * 8, column).address + lane % 8 * 16);
     mma(sums[group], a, right[0], right[1]);
     if (group + 1 < GROUPS) mma(sums[group + 1], a, right[2], right[3]);
   }

@@ -1,9 +1,9 @@
-// The heads of a tower's patches, as cores. Shape: VALUE_WIDTH, which is a padded HEAD_WIDTH.
+// The heads of a tower's patches, as cores.
 #pragma once
 #include "cores.cuh"
 #include "heads.cuh"
 
-constexpr u32 KEY_CORES = 2 * divide_up(HEAD_WIDTH, 16), VALUE_CORES = VALUE_WIDTH / 8;
+constexpr u32 KEY_CORES = 2 * divide_up(HEAD_WIDTH, 16), VALUE_CORES = divide_up(HEAD_WIDTH, 8);
 // Of eight patches: their queries, and their keys followed by their values.
 constexpr u32 ASKING_BYTES = KEY_CORES * CORE_BYTES, ANSWERING_BYTES = ASKING_BYTES + VALUE_CORES * CORE_BYTES;
 

@@ -7,24 +7,6 @@
 constexpr u32 BLOCK_QUERIES = 16 * WARPS, QUERY_BYTES = BLOCK_QUERIES / 8 * ASKING_BYTES;
 constexpr u32 TILE_BYTES = KEYS / 8 * ANSWERING_BYTES;
 
-// Left alone, all warps would multiply together and then exponentiate together. So teams of them take
-// turns at the tensor cores, each waiting at a barrier of its own for the team before.
-struct Turns {
-  static constexpr u32 TEAMS = 2, TEAM_WARPS = WARPS / TEAMS;
-  const u32 team = warp_index() / TEAM_WARPS;
-
-  INLINE bool is_last() const { return team == TEAMS - 1; }
-  // `done` is never negative. Depending on it keeps the assembler from waiting before it is computed.
-  INLINE void take(float done = 0.f) const {
-    if (GroupUnit::SIZE > 1)
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + team + (done < 0.f)), "n"(64 * TEAM_WARPS) : "memory");
-  }
-  INLINE void pass() const {
-    if (GroupUnit::SIZE > 1)
-      asm volatile("bar.arrive %0, %1;" ::"r"(1 + (team + 1) % TEAMS), "n"(64 * TEAM_WARPS) : "memory");
-  }
-};
-
 extern "C" __global__ void __launch_bounds__(WARPS * 32, 1)
 patches_attend(const __grid_constant__ Layer layer, const Sink sink, const PatchHeads heads, u32 stages) {
   let_next_kernel_start();
@@ -45,9 +27,6 @@ patches_attend(const __grid_constant__ Layer layer, const Sink sink, const Patch
       Cores{shared_address(staged), ASKING_BYTES}.from(warp_index() / GroupUnit::SIZE * GroupUnit::SIZE * 16, 0);
   Peaks peaks;
   float mixed[VALUE_CORES][4] = {};
-  const Turns turns;
-  if (turns.is_last()) turns.pass();
-  turns.take();
   NO_UNROLL for (u32 position = 0; position < patches; position += KEYS) {
     const Cores keys{tiles.acquire(), ANSWERING_BYTES}, values = keys.from(0, 8 * KEY_CORES);
     float scores[KEYS / 8][4];
@@ -55,7 +34,6 @@ patches_attend(const __grid_constant__ Layer layer, const Sink sink, const Patch
     multiply_cores<false>(scores, queries, keys);
     UNROLL for (u32 column = 16; column < HEAD_WIDTH; column += 16)
       multiply_cores<true>(scores, queries.from(0, column), keys.from(0, column));
-    turns.pass();
     GroupUnit::finish(scores);
 
     if (position + KEYS > patches) hide(scores, [&](u32, u32 key) { return position + key >= patches; });
@@ -65,14 +43,12 @@ patches_attend(const __grid_constant__ Layer layer, const Sink sink, const Patch
       UNROLL for (auto& group : mixed) group[2 * half] *= shrink, group[2 * half + 1] *= shrink;
     }
 
-    turns.take(peaks.partial_total[0] + peaks.partial_total[1]);
     GroupUnit::begin();
     UNROLL for (u32 step = 0; step < KEYS / 16; step++)
       multiply_cores_transposed(mixed, shares[step], values.from(16 * step, 0));
     GroupUnit::finish(mixed);
     tiles.release();
   }
-  if (!turns.is_last()) turns.pass();
 
   UNROLL for (u32 half = 0; half < 2; half++) {
     const Conclusion conclusion{layer, first + threadIdx.x / 32 * 16 + 8 * half + lane_index() / 4, head};

@@ -4,8 +4,6 @@
 #include "patch_heads.cuh"
 #include "source.cuh"
 
-constexpr u32 MOST_CORES = KEY_CORES > VALUE_CORES ? KEY_CORES : VALUE_CORES;
-
 extern "C" __global__ void __launch_bounds__(256)
 patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, const Source input,
                 const Patch* patches, u32 count) {
@@ -13,7 +11,7 @@ patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, con
   // Heads go through shared memory both ways, so that global memory is read and written in runs.
   __shared__ __align__(16) float rows[8][BATCH * HEAD_WIDTH];
   // A ninth row spreads the cores over the banks.
-  __shared__ __align__(16) u16 cores[BATCH][MOST_CORES][9][8];
+  __shared__ __align__(16) u16 cores[BATCH][KEY_CORES][9][8];
   const HeadKind kind = HeadKind(blockIdx.z);
   const u32 warp = warp_index(), patch = 8 * blockIdx.y + warp, first = blockIdx.x * BATCH;
   const u32 all = kind == QUERY ? HEADS : KV_HEADS;
@@ -32,13 +30,13 @@ patches_prepare(const __grid_constant__ Layer layer, const PatchHeads heads, con
   UNROLL for (u32 head = 0; head < BATCH; head++) {
     const auto raw = RawHead::of([&](u32 element) { return rows[warp][head * HEAD_WIDTH + element]; });
     transform.for_each(layer, kind, raw, [&](u32 element, float x) {
-      if (element < 8 * MOST_CORES) cores[head][element / 8][warp][element % 8] = to_half(patch < count ? x : 0.f);
+      if (element < 8 * KEY_CORES) cores[head][element / 8][warp][element % 8] = to_half(patch < count ? x : 0.f);
     });
   }
   __syncthreads();
 
-  for (u32 index = threadIdx.x; index < batch * MOST_CORES * 8; index += 256) {
-    const u32 head = index / (MOST_CORES * 8), row = index % (MOST_CORES * 8);
+  for (u32 index = threadIdx.x; index < batch * KEY_CORES * 8; index += 256) {
+    const u32 head = index / (KEY_CORES * 8), row = index % (KEY_CORES * 8);
     uint4* group = reinterpret_cast<uint4*>(heads.at(kind, first + head, patch));
     if (row < used * 8) group[row] = *reinterpret_cast<uint4*>(cores[head][row / 8][row % 8]);
   }

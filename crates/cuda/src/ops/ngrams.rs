@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
-use volano_program::{Ngrams, staging::NONE};
+use volano_program::{EncodedRows, Ngrams, staging::NONE};
 
 use super::elementwise::warps;
 use super::{Lowered, Lowering, Trail};
@@ -98,15 +98,18 @@ fn read_rows(op: &Ngrams, request: &[u32], reply: &mut [f32]) {
             reads.extend(rows.zip(vector.chunks_mut(columns)).map(|(row, to)| (token, row, to)));
         }
     }
-    let failure = |(token, row, to): &mut (usize, usize, &mut [f32])| {
-        let floats = op.table.decode(*row..*row + 1);
-        floats.map(|floats| to.copy_from_slice(&floats)).is_err().then_some(*token)
+    let failure = |row: &mut EncodedRows, (token, index, to): &mut (usize, usize, &mut [f32])| {
+        let read = op.table.read(*index..*index + 1, row);
+        read.map(|()| row.decode(op.table.encoding, to)).is_err().then_some(*token)
     };
-    let (mut failed, mut unread) = (Vec::new(), reads.iter_mut());
-    while let Some(read) = (start.elapsed() < TIME_ALONE).then(|| unread.next()).flatten() {
-        failed.extend(failure(read));
+    let (mut failed, mut unread, mut row) = (Vec::new(), reads.iter_mut(), EncodedRows::default());
+    while start.elapsed() < TIME_ALONE
+        && let Some(read) = unread.next()
+    {
+        failed.extend(failure(&mut row, read));
     }
-    failed.par_extend(unread.into_slice().par_iter_mut().filter_map(failure));
+    let rest = unread.into_slice().par_iter_mut();
+    failed.par_extend(rest.map_init(EncodedRows::default, failure).flatten_iter());
     for token in failed {
         reply[token * words..][..words].fill(0.0);
     }

@@ -12,8 +12,8 @@ use crate::pass::Pass;
 use crate::resources::{Address, KernelId, Workspace};
 use crate::values::{Sink, Stored};
 
-/// The widths to which values are padded, as `kernels/cores.cuh` has them.
-const VALUE_WIDTHS: [usize; 4] = [64, 72, 96, 128];
+/// A head's sums have to fit in a warp's registers, beside its scores.
+const WIDEST_HEAD: usize = 128;
 /// Patches are padded to whole blocks of queries and whole tiles of keys.
 const PATCH_GRAIN: usize = 256;
 
@@ -75,27 +75,25 @@ pub(super) struct PatchAttention {
 impl PatchAttention {
     pub fn new(op: &Attention, lowering: &mut Lowering<'_>) -> Result<Self, String> {
         let width = op.head_width;
-        let padded = VALUE_WIDTHS.into_iter().find(|&padded| padded >= width);
-        let Some(value_width) = padded.filter(|_| width.is_multiple_of(2)) else {
+        if width > WIDEST_HEAD || !width.is_multiple_of(2) {
             return Err(format!("heads of width {width} are odd or too wide for a tower"));
-        };
+        }
         let (sink, chip) = (lowering.value(op.output).sink(), lowering.chip);
         // Wider heads leave fewer registers for scores, and less shared memory.
-        let (keys, warps, batch) = match value_width {
+        let (keys, warps, batch) = match width {
             ..=72 if chip.warps_that_multiply_together() > 1 => (128, 16, 8),
             ..=72 => (64, 16, 8),
             73..=96 => (64, 16, 4),
             _ => (64, 8, 4),
         };
         let key_bytes = 2 * width.next_multiple_of(16);
-        let pair_bytes = key_bytes + 2 * value_width;
+        let pair_bytes = key_bytes + 2 * width.next_multiple_of(8);
         let (tile_bytes, staged_bytes) = (keys * pair_bytes, warps * WARP_QUERIES * key_bytes);
         let stages = ((chip.whole_budget() - staged_bytes) / tile_bytes).min(6);
         let patches = lowering.tokens.next_multiple_of(PATCH_GRAIN);
         let (heads, input) = (Heads::new(op, None, lowering), lowering.value(op.input));
         let resources = &mut *lowering.resources;
-        let mut kernel =
-            |kernel| resources.kernel(shaped(kernel, op).with("VALUE_WIDTH", value_width));
+        let mut kernel = |kernel| resources.kernel(shaped(kernel, op));
         Ok(Self {
             prepare: kernel(input.read_by(Kernel::new("patches_prepare")).with("BATCH", batch)),
             attend: kernel(sink.kernel("patches_attend").with("WARPS", warps).with("KEYS", keys)),
