@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::readers::{Part, Shared, State};
-use super::{ExpertId, Layers, Traffic, slots::Slots};
+use super::{ExpertId, Layers, Traffic, slots::Slots, trust::Trust};
 use crate::{BackendError, EncodedRows, LoadProgress, WeightError};
 
 /// Readers beyond one for each core, which keep the disk busy while the others repack.
@@ -22,9 +22,16 @@ const MOST_READERS: usize = 24;
 pub struct HostCache<M> {
     shared: Arc<Shared<M>>,
     readers: Vec<JoinHandle<()>>,
-    /// Pinned until the next request, each with whether it had no slot before.
-    guesses: Vec<(ExpertId, bool)>,
+    guesses: Vec<Guess>,
+    trust: Trust,
     has_given_hits: bool,
+}
+
+/// An expert that is pinned until the next request.
+struct Guess {
+    id: ExpertId,
+    /// Its [`Trust::grade`], if it was not cached.
+    grade: Option<usize>,
 }
 
 impl<M: DerefMut<Target = [u8]> + Send + Sync + 'static> HostCache<M> {
@@ -62,8 +69,13 @@ impl<M: DerefMut<Target = [u8]> + Send + Sync + 'static> HostCache<M> {
             queued: Condvar::new(),
             filled: Condvar::new(),
         });
-        let mut cache =
-            Self { shared, readers: Vec::new(), guesses: Vec::new(), has_given_hits: false };
+        let mut cache = Self {
+            shared,
+            readers: Vec::new(),
+            guesses: Vec::new(),
+            trust: Trust::new(),
+            has_given_hits: false,
+        };
         let cores = thread::available_parallelism().map_or(1, usize::from);
         for _ in 0..MOST_READERS.min(cores + WAITING_READERS) {
             let (shared, builder) = (cache.shared.clone(), thread::Builder::new());
@@ -94,33 +106,43 @@ impl<M> HostCache<M> {
         state.awaited = state.slots.begin(layer, uses);
         for id in state.awaited.clone() {
             state.traffic.uses += 1;
-            if state.slots.slot(id).is_some() && self.guesses.contains(&(id, true)) {
+            let is_new = |guess: &Guess| guess.id == id && guess.grade.is_some();
+            if state.slots.slot(id).is_some() && self.guesses.iter().any(is_new) {
                 state.traffic.prefetched += 1;
             } else if state.is_ready(id) {
                 state.traffic.hits += 1;
             }
             state.enqueue(id);
         }
-        self.guesses.drain(..).for_each(|(id, _)| state.slots.unpin(id));
+        for Guess { id, grade } in self.guesses.drain(..) {
+            state.slots.unpin(id);
+            let was_right = id.layer == layer && uses[id.expert] > 0;
+            grade.into_iter().for_each(|grade| self.trust.note(grade, was_right));
+        }
         self.has_given_hits = false;
         if !state.queue.is_empty() {
             self.shared.queued.notify_one();
         }
     }
 
-    /// Reads these experts of a later layer, in this order, with whatever time and room the
-    /// request leaves. The next request drops those that have not begun.
+    /// Reads these experts of a later layer, likeliest first, with whatever time and room the
+    /// request leaves, unless guesses like them have mostly been wrong. The next request drops those
+    /// that have not begun.
     pub fn guess(&mut self, layer: usize, experts: impl IntoIterator<Item = usize>) {
         let mut state = self.shared.lock();
         let mut seen = vec![false; self.shared.layers[layer].experts];
         // The request must always find room, so guesses may pin no more than it leaves.
         let room = self.shared.memory.len().saturating_sub(state.slots.wanted());
         let new = experts.into_iter().filter(|&expert| !mem::replace(&mut seen[expert], true));
-        for expert in new.take(room.saturating_sub(self.guesses.len())) {
+        let new: Vec<_> = new.take(room.saturating_sub(self.guesses.len())).collect();
+        for (index, &expert) in new.iter().enumerate() {
             let id = ExpertId { layer, expert };
-            self.guesses.push((id, state.slots.slot(id).is_none()));
+            let grade = state.slots.slot(id).is_none().then(|| Trust::grade(index, new.len()));
+            self.guesses.push(Guess { id, grade });
             state.slots.pin(id);
-            state.enqueue(id);
+            if grade.is_none_or(|grade| self.trust.allows(grade)) {
+                state.enqueue(id);
+            }
         }
         if !state.queue.is_empty() {
             self.shared.queued.notify_one();
@@ -185,5 +207,59 @@ impl<M> Drop for HostCache<M> {
         self.shared.queued.notify_all();
         // A reader catches its own panics, so there is nothing to learn here.
         self.readers.drain(..).for_each(|reader| _ = reader.join());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::Layer, *};
+
+    const EXPERTS: usize = 400;
+
+    /// Two layers, whose experts are parts of one byte and of two that spell their ids.
+    fn cache() -> HostCache<Vec<u8>> {
+        let layer =
+            Layer { op: 0, experts: EXPERTS, chosen: 1, parts: vec![1, 2], next_router: None };
+        let fill = |id: ExpertId, part: usize, _: &mut EncodedRows, memory: &mut [u8]| {
+            memory
+                .copy_from_slice([&[id.layer as u8][..], &(id.expert as u16).to_le_bytes()][part]);
+            Ok(())
+        };
+        HostCache::new(Layers(vec![layer; 2]), 0, |bytes| Ok(vec![0; bytes]), fill, &drop).unwrap()
+    }
+
+    /// Chooses `expert` in both layers, with a `guess` between them that is given all the time that
+    /// it needs. Returns whether that was read.
+    fn step(cache: &mut HostCache<Vec<u8>>, expert: usize, guess: usize) -> bool {
+        let choose = |cache: &mut HostCache<Vec<u8>>, layer: usize| {
+            cache.request(layer, &cache.layers()[layer].tally([expert]));
+            assert_eq!((cache.arrivals(), cache.arrivals()), (Some(vec![expert]), None));
+            let parts = [0, 1].map(|part| cache.part(ExpertId { layer, expert }, part).clone());
+            assert_eq!(parts.concat(), [layer as u8, expert as u8, (expert >> 8) as u8]);
+        };
+        choose(cache, 0);
+        cache.guess(1, [guess]);
+        let is_busy = |state: &State| {
+            !state.queue.is_empty() || state.parts.concat().contains(&Part::Loading)
+        };
+        while is_busy(&cache.shared.lock()) {
+            thread::yield_now();
+        }
+        let was_read = cache.shared.lock().is_ready(ExpertId { layer: 1, expert: guess });
+        choose(cache, 1);
+        was_read
+    }
+
+    #[test]
+    fn guesses_are_read_while_they_are_mostly_right() {
+        let mut cache = cache();
+        assert!((0..10).all(|expert| step(&mut cache, expert, expert)));
+        let Traffic { uses, hits, prefetched, bytes_read, .. } = cache.traffic();
+        assert_eq!([uses, hits, prefetched, bytes_read], [20, 0, 10, 60]);
+
+        let wrong: Vec<_> = (10..60).map(|expert| step(&mut cache, expert, expert + 200)).collect();
+        assert!(wrong[0] && !wrong[49]);
+        let right: Vec<_> = (60..110).map(|expert| step(&mut cache, expert, expert)).collect();
+        assert!(!right[0] && right[49]);
     }
 }

@@ -10,6 +10,7 @@ mod host;
 mod layers;
 mod readers;
 mod slots;
+mod trust;
 
 use std::ops::{Add, Sub};
 
