@@ -233,4 +233,5 @@ fn metrics_have_vllm_s_names() {
         let found = text.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok());
         assert_eq!(found, Some(value), "{name} in {text}");
     }
+    assert!(text.contains("volano:expert_read_bytes_total{model_name=\"scripted\"} 0"), "{text}");
 }
