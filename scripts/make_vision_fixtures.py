@@ -117,7 +117,8 @@ def extended(inputs: Json, tokens: torch.Tensor) -> Json:
 
 def write_expected(folder: Path, **sampling: Any) -> bool:
     """Fails if the reply holds a special token."""
-    processor, model = AutoProcessor.from_pretrained(folder), load(folder, torch.float32)
+    factory: Any = AutoProcessor
+    processor, model = factory.from_pretrained(folder), load(folder, torch.float32)
     images = [Image.open(VISION / name) for name in IMAGES]
     messages = [{"role": "user", "content": CONTENT}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)

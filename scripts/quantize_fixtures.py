@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
-"""Quantize the seeded qwen4_exp and its tower in the layouts of its published FP8, NVFP4 and MLX
-copies, into tests/fixtures/quantized, with what transformers computes from the decoded weights.
+"""Quantize the seeded qwen4_exp and qwen3_vl_moe in the layouts of their published FP8, NVFP4 and
+MLX copies, into tests/fixtures/quantized, with what transformers computes from the decoded weights.
 
 Needs what make_format_fixtures.py and make_vision_fixtures.py need, and runs after both.
 """
@@ -20,7 +20,6 @@ from make_vision_fixtures import VISION, write_expected
 from safetensors.torch import load_file, save_file
 from seeded_towers import SPECIAL, TEXT
 
-SOURCE = VISION / "qwen4_exp"
 MLX: Json = {"bits": 4, "group_size": 32}
 Tensors = dict[str, torch.Tensor]
 
@@ -68,9 +67,9 @@ def as_mlx(tensors: Tensors) -> list[Tensors]:
 
 
 def write(name: str, quantization: Json, stored: Tensors, decoded: Tensors) -> None:
-    folder = FIXTURES / f"qwen4_exp-{name}"
+    folder = FIXTURES / name
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(SOURCE, folder, ignore=shutil.ignore_patterns("gguf"))
+    shutil.copytree(VISION / name.split("-")[0], folder, ignore=shutil.ignore_patterns("gguf"))
     weights = folder / "model.safetensors"
     widened = {name: x.float() if x.is_floating_point() else x for name, x in decoded.items()}
     save_file(widened, weights, {"format": "pt"})
@@ -82,13 +81,24 @@ def write(name: str, quantization: Json, stored: Tensors, decoded: Tensors) -> N
         text_file.unlink()
 
 
+def write_transposed_experts() -> None:
+    stored = load_file(VISION / "qwen3_vl_moe" / "model.safetensors")
+    decoded = dict(stored)
+    for name in [name for name in stored if ".experts." in name]:
+        module = fp8(stored[name].float(), (16, 16))
+        stored |= {name: module["weight"], f"{name}_scale_inv": module["weight_scale_inv"]}
+        decoded[name] = module["decoded"]
+    write("qwen3_vl_moe-fp8", method("fp8", weight_block_size=[16, 16]), stored, decoded)
+
+
 def main() -> None:
     torch.set_grad_enabled(False)
-    tensors = load_file(SOURCE / "model.safetensors")
+    tensors = load_file(VISION / "qwen4_exp" / "model.safetensors")
     blocks = with_fp8_table(tensors, lambda weight: fp8(weight, (4, 32)))
-    write("fp8", method("fp8", weight_block_size=[4, 32]), *blocks)
-    write("nvfp4", method("modelopt"), *with_fp8_table(tensors, nvfp4))
-    write("mlx", {"quantization": MLX}, *as_mlx(tensors))
+    write("qwen4_exp-fp8", method("fp8", weight_block_size=[4, 32]), *blocks)
+    write("qwen4_exp-nvfp4", method("modelopt"), *with_fp8_table(tensors, nvfp4))
+    write("qwen4_exp-mlx", {"quantization": MLX}, *as_mlx(tensors))
+    write_transposed_experts()
 
 
 if __name__ == "__main__":

@@ -123,4 +123,4 @@ def add_head(model: Any, folder: Path) -> torch.Tensor:
         "drafts": torch.tensor(drafts).int(),
     }
     save_file(expected, folder / "cases" / "head.safetensors")
-    return expected["tokens"].long()
+    return torch.tensor(tokens)

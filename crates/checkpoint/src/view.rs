@@ -5,7 +5,9 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use volano_program::{EncodedRows, Encoding, Matrix, WeightError, WeightSource};
+use volano_program::{
+    Code, EncodedRows, Encoding, Grouped, Matrix, Scale, WeightError, WeightSource,
+};
 
 /// Runs shorter than this are read together with the rows between them, in one call.
 const SHORT_RUN: usize = 8;
@@ -121,11 +123,19 @@ impl WeightSource for Concatenation {
     }
 }
 
-/// Transposes each of the `count` equal blocks of rows in a matrix, if it is of floats.
+/// Transposes each of the `count` equal blocks of rows in a matrix, if it is of floats or of FP8.
+/// FP8 must have a scale for each square of a group's side, or else reading fails.
 pub fn transpose_each(matrix: &Matrix, count: usize) -> Option<Matrix> {
-    let Encoding::Float(float) = matrix.encoding else { return None };
+    let (element, group) =
+        match matrix.encoding {
+            Encoding::Float(float) => (float.bytes(), None),
+            Encoding::Grouped(Grouped {
+                code: Code::Fp8, scale: Scale::Float(_), group, ..
+            }) if (matrix.rows / count).is_multiple_of(group) => (1, Some(group)),
+            Encoding::Grouped(_) => return None,
+        };
     let blocks = (0..count).map(|_| Mutex::default()).collect();
-    let source = Transposition { stored: matrix.clone(), element: float.bytes(), blocks };
+    let source = Transposition { stored: matrix.clone(), element, group, blocks };
     let (rows, columns) = (count * matrix.columns, matrix.rows / count);
     Some(Matrix { rows, columns, source: Arc::new(source), ..matrix.clone() })
 }
@@ -134,31 +144,46 @@ struct Transposition {
     stored: Matrix,
     /// The bytes of a weight.
     element: usize,
+    /// The side of the squares that share a scale, if there are scales.
+    group: Option<usize>,
     blocks: Vec<Mutex<Option<Block>>>,
 }
 
 /// Any row of the result needs all of a stored block, so that is kept until it has served as many
 /// rows as it has. A pass over the matrix thus reads it once, and leaves nothing behind.
 struct Block {
-    bytes: Arc<Vec<u8>>,
+    stored: Arc<EncodedRows>,
     rows_served: usize,
 }
 
 impl Transposition {
-    fn block(&self, index: usize, rows: usize) -> Result<Arc<Vec<u8>>, WeightError> {
+    fn block(&self, index: usize, rows: usize) -> Result<Arc<EncodedRows>, WeightError> {
         let mut slot = self.blocks[index].lock().unwrap_or_else(PoisonError::into_inner);
         let mut block = match slot.take() {
             Some(block) => block,
             None => {
-                let (height, mut read) = (self.stored.rows / self.blocks.len(), Default::default());
+                let (height, mut read) =
+                    (self.stored.rows / self.blocks.len(), EncodedRows::default());
                 self.stored.read(index * height..(index + 1) * height, &mut read)?;
-                Block { bytes: Arc::new(read.codes), rows_served: 0 }
+                self.check_squares(&read.scales)?;
+                Block { stored: Arc::new(read), rows_served: 0 }
             }
         };
         block.rows_served += rows;
-        let bytes = block.bytes.clone();
+        let stored = block.stored.clone();
         *slot = (block.rows_served < self.stored.columns).then_some(block);
-        Ok(bytes)
+        Ok(stored)
+    }
+
+    fn check_squares(&self, scales: &[f32]) -> Result<(), WeightError> {
+        let Some(group) = self.group else { return Ok(()) };
+        let across = self.stored.columns / group;
+        let mut bands = scales.chunks(group * across);
+        if bands.all(|band| band.chunks(across).all(|row| row == &band[..across])) {
+            return Ok(());
+        }
+        let cause = "their scales are not those of square blocks; use a GGUF or unquantized copy";
+        Err(WeightError { name: "transposed FP8 experts".to_owned(), cause: cause.into() })
     }
 }
 
@@ -167,15 +192,19 @@ impl WeightSource for Transposition {
         for (index, columns) in by_block(rows, self.stored.columns) {
             // A reader with a cache of its own may never ask for the rest, so nothing is kept.
             let served = if out.bypasses_cache { self.stored.columns } else { columns.len() };
-            let bytes = self.block(index, served)?;
-            append_columns(&bytes, self.element, self.stored.columns, columns, &mut out.codes);
+            let (block, width) = (self.block(index, served)?, self.stored.columns);
+            append_columns(&block.codes, self.element, width, columns.clone(), &mut out.codes);
+            if let Some(group) = self.group {
+                let down = |column: usize| block.scales[column / group..].iter().step_by(width);
+                out.scales.extend(columns.flat_map(down));
+            }
         }
         Ok(())
     }
 }
 
 /// Appends `columns` of a block, each as a row. It is `width` elements wide, and an `element` has
-/// two or four bytes.
+/// one, two or four bytes.
 pub(crate) fn append_columns(
     block: &[u8],
     element: usize,
@@ -183,7 +212,11 @@ pub(crate) fn append_columns(
     columns: Range<usize>,
     out: &mut Vec<u8>,
 ) {
-    let gather = if element == 2 { gather_columns::<2> } else { gather_columns::<4> };
+    let gather = match element {
+        1 => gather_columns::<1>,
+        2 => gather_columns::<2>,
+        _ => gather_columns::<4>,
+    };
     gather(block, width, columns, out);
 }
 

@@ -71,6 +71,9 @@ fn transposed_blocks() {
         assert_eq!((view.rows, weights(&view)), (30, expected.collect()));
     }
     assert!(transpose_each(&matrices(4, 0)[0], 2).is_none());
+    let by_row =
+        Matrix::random(32, 32, Encoding::Grouped(Grouped::scaled(Code::Fp8, 16, F32)), 1.0, 0);
+    crate::assert_says(transpose_each(&by_row, 2).unwrap().decode(0..1), &["square blocks"]);
 }
 
 /// Notes the rows that are read.

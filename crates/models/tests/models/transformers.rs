@@ -255,9 +255,10 @@ fn mxfp4(device: &dyn Device, limit: Limit) {
     }
 }
 
-/// With its n-gram table in quantized shards, and with images.
-fn quantized_qwen4(device: &dyn Device, limit: Limit) {
-    for name in ["fp8", "nvfp4", "mlx"].map(|format| format!("quantized/qwen4_exp-{format}")) {
+/// N-gram tables in quantized shards, quantized towers, and FP8 experts that are stored transposed.
+fn quantized_with_images(device: &dyn Device, limit: Limit) {
+    for name in ["qwen4_exp-fp8", "qwen4_exp-nvfp4", "qwen4_exp-mlx", "qwen3_vl_moe-fp8"] {
+        let name = format!("quantized/{name}");
         compare(device, open(&name), &format!("{name}/expected"), limit);
     }
 }
@@ -299,8 +300,8 @@ macro_rules! on_device {
 
         #[test]
         $(#[$attribute])?
-        fn qwen4_exp_quantized() {
-            quantized_qwen4(&$device, Limit::$quantized_limit);
+        fn quantized_qwen4_exp_and_qwen3_vl() {
+            quantized_with_images(&$device, Limit::$quantized_limit);
         }
 
         #[test]
