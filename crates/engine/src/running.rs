@@ -188,24 +188,11 @@ impl Running {
         if horizon < last {
             last = images.cut_before(horizon, alignment);
         }
-        // A chunk stops short of the first image whose vectors have yet to come.
-        let is_missing = |image: &&Image| gallery.as_ref().is_none_or(|kept| !kept.has(image));
-        if let Some(image) = images.within(start..last).iter().find(is_missing) {
-            last = images.cut_before(image.start, alignment);
-        }
+        let last = self.next_stop(last, gallery.as_deref());
         if last <= start {
             return Ok(None);
         }
         let scores = unscored.contains(&start);
-        let stops = [
-            (start < unscored.end && !unscored.is_empty()).then_some(if scores {
-                unscored.end
-            } else {
-                unscored.start
-            }),
-            self.marks.after(start).next().filter(|_| self.layout.is_recurrent),
-        ];
-        let last = stops.into_iter().flatten().fold(last, usize::min);
         let least = images.cut_after(start, alignment).min(last);
         let available = cache.window_pages.available();
         if self.lease.reach(available) < least {
@@ -235,6 +222,22 @@ impl Running {
             receipt.snapshot = cache.take_snapshot();
         }
         Ok(Some((row, receipt)))
+    }
+
+    /// The first place, up to `last`, that its next chunk may not pass: where scoring starts or
+    /// ends, where its recurrent state is kept, or short of an image whose vectors have yet to come.
+    fn next_stop(&self, last: usize, gallery: Option<&Gallery>) -> usize {
+        let (Job { unscored, images, .. }, start) = (&self.job, self.queued);
+        let is_missing = |image: &&Image| gallery.is_none_or(|gallery| !gallery.has(image));
+        let missing = images.within(start..last).iter().find(is_missing);
+        let stops = [
+            [unscored.start, unscored.end]
+                .into_iter()
+                .find(|&at| at > start && !unscored.is_empty()),
+            self.marks.after(start).next().filter(|_| self.layout.is_recurrent),
+            missing.map(|image| images.cut_before(image.start, self.layout.alignment)),
+        ];
+        stops.into_iter().flatten().fold(last, usize::min)
     }
 
     fn row(&mut self, cache: &mut Cache, input: Input) -> Result<(Row, Receipt), Shortage> {
