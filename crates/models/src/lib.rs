@@ -52,8 +52,10 @@ pub enum ModelError {
         "{path} has the tensor {tensor}, which its config leaves no place for; check the config"
     )]
     UnusedTensor { path: PathBuf, tensor: String },
-    #[error("the experts or shards beside {0} differ in type; use a copy with one type for all")]
-    MixedParts(String),
+    #[error("the experts beside {0} differ in type; use a copy in which a layer's are all alike")]
+    MixedExperts(String),
+    #[error("the shards of {0} differ in type; use a copy in which they are all alike")]
+    MixedShards(String),
     #[error("{0} lies above the maximum beside it; download the model again")]
     EmptyRange(String),
     #[error(

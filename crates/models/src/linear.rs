@@ -61,7 +61,7 @@ impl Stored {
         let (name, order) = (parts[0].name.clone(), common_order(parts)?);
         let matrices: Vec<_> = parts.iter().map(|part| part.linear.matrix.clone()).collect();
         let matrix =
-            view::concatenate(&matrices).ok_or_else(|| ModelError::MixedParts(name.clone()))?;
+            view::concatenate(&matrices).ok_or_else(|| ModelError::MixedExperts(name.clone()))?;
         let biases: Option<Vec<_>> = parts.iter().map(|part| part.linear.bias.clone()).collect();
         Ok(Self { name, linear: Linear { matrix, bias: biases.map(|all| all.concat()) }, order })
     }

@@ -102,7 +102,7 @@ impl Decoder<'_> {
         let Some(stem) = stem else { return part(module) };
         let shards = (0..config.size("split_ngram_parts")?).map(|i| part(&format!("{stem}{i}")));
         view::concatenate(&shards.collect::<Result<Vec<_>>>()?)
-            .ok_or_else(|| ModelError::MixedParts(module.to_owned()))
+            .ok_or_else(|| ModelError::MixedShards(module.to_owned()))
     }
 }
 

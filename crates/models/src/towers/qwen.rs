@@ -104,11 +104,8 @@ fn merger(encoder: &mut Encoder<'_>, module: &str, of_token: bool, width: usize)
         let all = graph.width(token);
         let first = modules.linear(&name("linear_fc1"), &[all, all], true)?;
         let inner = graph.project_curved(token, vec![first], Some(Curve::ExactGelu), "inner")?;
-        graph.project(
-            inner,
-            vec![modules.linear(&name("linear_fc2"), &[width, all], true)?],
-            "output",
-        )
+        let second = modules.linear(&name("linear_fc2"), &[width, all], true)?;
+        graph.project(inner, vec![second], "output")
     })
 }
 
@@ -135,9 +132,8 @@ fn pixel_bounds(sources: &Sources<'_>, token_pixels: usize) -> Result<[usize; 2]
     let (holder, key, most) = bound("max_pixels", "longest_edge", usual[1])?;
     let allowed = least.max(token_pixels)..=MAX_TOKENS * token_pixels;
     if !allowed.contains(&most) {
-        return Err(holder
-            .invalid(key, format!("from {} to {}", allowed.start(), allowed.end()))
-            .into());
+        let expected = format!("from {} to {}", allowed.start(), allowed.end());
+        return Err(holder.invalid(key, expected).into());
     }
     Ok([least, most])
 }

@@ -115,7 +115,7 @@ impl Expected {
         self.tokens.len() - 1
     }
 
-    /// Runs `positions` as one step, and returns each one's mean error in the logprobs that were kept.
+    /// Runs `positions` as one step, and returns each one's mean error in the kept logprobs.
     fn errors(
         &self,
         backend: &mut dyn Backend,

@@ -218,8 +218,8 @@ impl<'a> Projector<'a> {
             return Some(find(self.kind.of_layer, module)?.replace("linear", bound));
         }
         let width = self.metadata.raw("clip.vision.embedding_length").and_then(Value::as_u64);
-        let is_swapped = self.kind.name == GEMMA3.name
-            && matches!(self.shape("v.blk.0.ffn_down.bias"), Some(&[rows]) if Some(rows as u64) != width);
+        let outputs = self.shape("v.blk.0.ffn_down.bias").and_then(<[_]>::first);
+        let is_swapped = self.kind.name == GEMMA3.name && outputs.map(|&n| n as u64) != width;
         is_swapped.then(|| find(SWAPPED, name)).flatten().or_else(|| find(self.kind.of_layer, name))
     }
 
