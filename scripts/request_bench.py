@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time what a running server does to a request before the model sees it, at two sizes.
 
-    request_bench.py URL [--images SMALL LARGE]
+    request_bench.py URL [--pid PID] [--images SMALL LARGE]
 
 The second size is ten times the first, so work that is linear takes about ten times as long. Each
 time is the least of several. Grammars and images are timed with a reply of one token, so use a
@@ -80,17 +80,22 @@ CASES: list[tuple[str, int, Callable[[int], Case]]] = [
 ]
 
 
-def milliseconds(url: str, case: Case) -> float:
+def now(pid: int | None) -> float:
+    # This is how Linux numbers the clock of a process's time on the processor.
+    return time.clock_gettime(~pid << 3 | 2) if pid else time.perf_counter()
+
+
+def milliseconds(args: argparse.Namespace, case: Case) -> float:
     headers = {"Authorization": f"Bearer {os.environ.get('VOLANO_API_KEY', 'none')}"}
-    request = Request(url + case[0], json.dumps(case[1]).encode(), headers)
-    start = time.perf_counter()
+    request = Request(args.url + case[0], json.dumps(case[1]).encode(), headers)
+    start = now(args.pid)
     with urlopen(request) as response:
         response.read()
-    return 1000 * (time.perf_counter() - start)
+    return 1000 * (now(args.pid) - start)
 
 
-def compare(url: str, what: str, make: Callable[[Any], Case], sizes: list[Any]) -> None:
-    runs = [[milliseconds(url, make(size)) for size in sizes] for _ in range(REPEATS)]
+def compare(args: argparse.Namespace, what: str, make: Callable[[Any], Case], sizes: list[Any]) -> None:
+    runs = [[milliseconds(args, make(size)) for size in sizes] for _ in range(REPEATS)]
     usual, large = map(min, zip(*runs))
     print(f"{what:32} {usual:8.1f} ms {large:8.1f} ms {large / usual:6.1f} times", flush=True)
 
@@ -100,13 +105,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("url", help="such as http://127.0.0.1:8000")
+    parser.add_argument("--pid", type=int, help="the server's, to count only its processor time")
     parser.add_argument("--images", nargs=2, type=Path, help="time these files instead")
     args = parser.parse_args()
     if args.images:
-        compare(args.url, " and ".join(path.name for path in args.images), image, args.images)
+        compare(args, " and ".join(path.name for path in args.images), image, args.images)
         return
     for what, size, make in CASES:
-        compare(args.url, f"{size:,} {what}", make, [size, 10 * size])
+        compare(args, f"{size:,} {what}", make, [size, 10 * size])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 use std::{future::pending, io, sync::Arc, time::Duration};
 
+use socket2::SockRef;
 use tokio::{net::TcpListener, sync::SetOnce, time::sleep};
 use volano_chat::Chat;
 use volano_engine::{EngineError, Health, RequestError};
@@ -12,6 +13,10 @@ use crate::{
 
 /// How long clients are told that the engine has failed, before the server stops.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// Connections that may wait to be accepted. With the usual 128, some clients of a burst would have
+/// to try again a second later.
+const BACKLOG: i32 = 4096;
 
 /// How a [`Server`] presents itself.
 #[derive(Clone, Debug)]
@@ -90,6 +95,7 @@ impl Server {
         listener: TcpListener,
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> Result<(), ServeError> {
+        SockRef::from(&listener).listen(BACKLOG)?;
         let router = routes::router(self, listener.local_addr()?.ip());
         tokio::select! {
             () = connection::serve(listener, router, self.0.settings.patience, shutdown) => {}
