@@ -44,6 +44,19 @@ fn a_piped_prompt_is_answered_like_an_argument() {
 }
 
 #[test]
+fn windows_line_ends_count_only_in_raw_text() {
+    let model = Scratch::new();
+    let tokenizer = String::from_utf8(model.read("tokenizer.json")).unwrap();
+    model.write("tokenizer.json", tokenizer.replace('é', "\\r"));
+    let read = |flag: &str, input: &[u8]| {
+        let ran = Ran::new(volano("run", model.path(), &["--max-tokens=1", flag]), input);
+        ran.stderr.split_once("[read ").unwrap().1.split(' ').next().unwrap().to_owned()
+    };
+    assert_eq!(read("--seed=1", b"a\r\nb"), read("--seed=1", b"a\nb"));
+    assert_ne!(read("--raw", b"a\r\nb"), read("--raw", b"a\nb"));
+}
+
+#[test]
 fn the_seed_is_random_and_the_one_shown_repeats_the_reply() {
     let model = Scratch::new();
     let [first, second] = [(); 2].map(|()| model.run(&["Hi", "--max-tokens", "40"]));

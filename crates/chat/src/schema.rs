@@ -71,7 +71,7 @@ impl<'a> Schema<'a> {
 
     /// The bounds that a pair of keywords such as `minLength` and `maxLength` set.
     pub fn bounds(&self, least: &str, most: &str) -> (u64, Option<u64>) {
-        let bound = |keyword| self.get(keyword)?.as_u64();
+        let bound = |keyword| count(self.get(keyword)?);
         (bound(least).unwrap_or(0), bound(most))
     }
 
@@ -85,6 +85,7 @@ impl<'a> Schema<'a> {
                 }
             }
         }
+        spell_counts_whole(&mut json);
         json
     }
 
@@ -284,6 +285,27 @@ fn keywords(schema: &Value) -> Map<String, Value> {
         Value::Object(keywords) => keywords.clone(),
         Value::Bool(true) | Value::Null => Map::new(),
         _ => Map::from_iter([("not".to_owned(), json!({}))]),
+    }
+}
+
+/// In JSON Schema, `2.0` is an integer too.
+fn count(value: &Value) -> Option<u64> {
+    let number = value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0);
+    value.as_u64().or(number.map(|number| number as u64))
+}
+
+/// llguidance refuses a count that has a point.
+fn spell_counts_whole(json: &mut Value) {
+    match json {
+        Value::Object(fields) => fields.iter_mut().for_each(|(key, value)| {
+            let counted = key.strip_prefix("min").or(key.strip_prefix("max"));
+            match (counted, count(value)) {
+                (Some("Items" | "Length" | "Properties"), Some(whole)) => *value = whole.into(),
+                _ => spell_counts_whole(value),
+            }
+        }),
+        Value::Array(items) => items.iter_mut().for_each(spell_counts_whole),
+        _ => {}
     }
 }
 

@@ -77,7 +77,7 @@ struct Sampling {
 impl Run {
     pub fn execute(self) -> Result<(), Failure> {
         let prompt = match &self.prompt {
-            None if !io::stdin().is_terminal() => Some(read_piped()?),
+            None if !io::stdin().is_terminal() => Some(read_piped(self.raw)?),
             given => given.clone(),
         };
         if prompt.as_deref() == Some("") && self.image.is_empty() {
@@ -159,7 +159,8 @@ fn parse_bias(text: &str) -> Result<(TokenId, f32), &'static str> {
     text.split_once('=').and_then(parsed).ok_or("expected a token id and a number, as in 42=-1.5")
 }
 
-fn read_piped() -> Result<String, Failure> {
+/// A message is the same whichever system saved it. Raw text keeps its line ends.
+fn read_piped(raw: bool) -> Result<String, Failure> {
     let most = MOST_PIPED_MIB << 20;
     let mut bytes = Vec::new();
     io::stdin().take(most as u64 + 1).read_to_end(&mut bytes).map_err(Failure::Input)?;
@@ -167,5 +168,6 @@ fn read_piped() -> Result<String, Failure> {
         return Err(Failure::InputTooLong(MOST_PIPED_MIB));
     }
     let text = str::from_utf8(&bytes).map_err(|_| Failure::InputNotText)?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).to_owned())
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    Ok(if raw { text.to_owned() } else { text.replace("\r\n", "\n") })
 }

@@ -45,6 +45,18 @@ fn a_required_call_is_written_as_the_family_writes_it() {
 }
 
 #[test]
+fn counts_may_be_written_with_a_point() {
+    for (most, fits) in [(6.0, true), (5.0, false)] {
+        let mut tools = tools();
+        tools[0].parameters["properties"]["text"]["maxLength"] = most.into();
+        tools[0].strict = true;
+        for (family, reply) in EDITS {
+            assert_eq!(allows(&family.model(), &requiring(tools.clone()), reply), fits, "{reply}");
+        }
+    }
+}
+
+#[test]
 fn a_grammar_allows_the_habits_that_templates_teach() {
     let flag =
         requiring(vec![tool("now", json!({ "properties": { "a": { "type": "boolean" } } }))]);
