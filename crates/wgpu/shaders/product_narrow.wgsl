@@ -10,6 +10,17 @@ var<workgroup> sums: array<vec4f, TOKENS * THREADS>;
 
 fn code_word(index: u32) -> vec4u { return words[index]; }
 
+// A unit is loaded while the one before it is multiplied.
+fn load_unit(lane: Lane, unit: u32, end: u32) -> array<vec4u, BITS> {
+  var loaded: array<vec4u, BITS>;
+  if unit < end {
+    for (var i = 0u; i < BITS; i++) { // unrolled
+      loaded[i] = load_word(lane, unit, i);
+    }
+  }
+  return loaded;
+}
+
 fn run(block: vec3u) {
   let job = job_at(block.y, TOKENS);
   if job.count == 0u { return; }
@@ -20,10 +31,11 @@ fn run(block: vec3u) {
   let units = select(0u, p.units, 16u * tile < p.rows);
 
   for (var token = 0u; token < count; token++) { sums[token * THREADS + thread] = vec4f(); }
-  for (var unit = thread / 4u % p.splits; unit < units; unit += p.splits) {
-    for (var i = 0u; i < BITS; i++) { // unrolled
-      words[i] = load_word(lane, unit, i);
-    }
+  var unit = thread / 4u % p.splits;
+  var next = load_unit(lane, unit, units);
+  for (; unit < units; unit += p.splits) {
+    words = next;
+    next = load_unit(lane, unit + p.splits, units);
     var group = group_of(lane, 2u * unit);
     for (var piece = 0u; piece < 2u; piece++) { // unrolled
       if piece == 1u && GROUP == 16u { group = group_of(lane, 2u * unit + 1u); }

@@ -43,20 +43,21 @@ fn run(block: vec3u) {
   lane = Lane(job.matrix_at + min(8u * block.x + thread % 32u / 4u, (p.rows - 1u) / 16u) * p.tile_size, thread % 4u);
   let start = operand_of(job, min(thread % 64u, job.count - 1u));
   let first_token = thread / 16u * 8u;
-  let quads = select(0u, 8u, first_token < job.count);
 
   var sums: array<vec4f, 16>;
   for (unit = 0u; unit < p.units; unit++) {
     stage_weights();
     stage_inputs(start);
     workgroupBarrier();
-    for (var quad = 0u; quad < quads; quad++) {
-      let upper = decoded_columns(128u * quad + thread % 16u);
-      let lower = decoded_columns(128u * quad + thread % 16u + 16u);
-      for (var token = 0u; token < 8u; token++) { // unrolled
-        let x = inputs[64u * quad + first_token + token];
-        sums[token] = add_columns(upper, x, sums[token]);
-        sums[8u + token] = add_columns(lower, x, sums[8u + token]);
+    if first_token < job.count {
+      for (var quad = 0u; quad < 8u; quad++) {
+        let upper = decoded_columns(128u * quad + thread % 16u);
+        let lower = decoded_columns(128u * quad + thread % 16u + 16u);
+        for (var token = 0u; token < 8u; token++) { // unrolled
+          let x = inputs[64u * quad + first_token + token];
+          sums[token] = add_columns(upper, x, sums[token]);
+          sums[8u + token] = add_columns(lower, x, sums[8u + token]);
+        }
       }
     }
     workgroupBarrier();

@@ -1,6 +1,6 @@
 //! Finding a GPU.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use pollster::block_on;
 use volano_program::{
@@ -29,8 +29,8 @@ pub struct Limits {
 impl Limits {
     /// The most that is of use, since shaders index with 32 bits.
     pub const WIDEST: Self = Self { buffer_bytes: 1 << 31, subgroups: true };
-    /// The least that Metal promises on a Mac.
-    pub const APPLE: Self = Self { buffer_bytes: 256 << 20, subgroups: false };
+    /// Those of the smallest of Apple's GPUs.
+    pub const APPLE: Self = Self { buffer_bytes: 256 << 20, subgroups: true };
 
     /// The WGSL of every shader that `program` needs, with the name of its file. It needs no GPU.
     pub fn shaders(
@@ -60,6 +60,11 @@ impl Wgpu {
 
     /// Like [`Self::open`], but a software rasteriser counts as [`WgpuError::NoDevice`].
     pub fn open_hardware() -> Result<Self, WgpuError> {
+        // Loading Mesa's drivers takes a while, and on a server they complain that it has no display.
+        let nodes = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg"].map(Path::new);
+        if cfg!(target_os = "linux") && !nodes.into_iter().any(Path::exists) {
+            return Err(WgpuError::NoDevice);
+        }
         let adapter = best_adapter().filter(|it| it.get_info().device_type != DeviceType::Cpu);
         Self::new(adapter.ok_or(WgpuError::NoDevice)?, Limits::WIDEST)
     }
@@ -127,8 +132,9 @@ impl Device for Wgpu {
     }
 
     fn tower_footprint(&self, tower: &Tower) -> Result<u64, BackendError> {
-        let plan = TowerPlan::new(tower, self.gpu.limits)?;
-        let Footprint { weights, scratch, .. } = plan.resources.footprint();
+        let resources = TowerPlan::new(tower, self.gpu.limits)?.resources;
+        resources.sizes().try_for_each(|(what, bytes)| self.gpu.check_size(what, bytes))?;
+        let Footprint { weights, scratch, .. } = resources.footprint();
         Ok(weights + scratch)
     }
 
@@ -138,5 +144,22 @@ impl Device for Wgpu {
         progress: &(dyn Fn(LoadProgress) + Sync),
     ) -> Result<Box<dyn Encoder>, BackendError> {
         Ok(Box::new(WgpuEncoder::new(&self.gpu, tower, progress)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use volano_suite::TowerShape;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Metal or Vulkan"]
+    fn a_lost_wgpu_device_is_an_error() {
+        let (device, shape) = (Wgpu::open().unwrap(), TowerShape::default());
+        let mut encoder = device.load_tower(&shape.tower(), &|_| {}).unwrap();
+        device.gpu.device.destroy();
+        let error = encoder.encode(&shape.picture([1, 1], 0)).unwrap_err().to_string();
+        assert!(error.contains("was lost"), "{error}");
     }
 }

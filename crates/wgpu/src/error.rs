@@ -12,8 +12,8 @@ pub enum WgpuError {
     #[error("{device} cannot be used: {reason}")]
     Unsuitable { device: String, reason: String },
     #[error(
-        "{device} allows buffers of {limit} bytes, but {what} would take {bytes}; ask for a \
-         shorter context or a smaller cache"
+        "{device} allows buffers of {limit} bytes, but {what} would take {bytes}; lower the \
+         context, the cache or the tokens of an image"
     )]
     BufferTooLarge { device: String, what: &'static str, bytes: u64, limit: u64 },
     #[error("{device} has run out of memory; close other programs, or lower the memory budget")]

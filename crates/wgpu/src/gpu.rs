@@ -106,18 +106,21 @@ impl Gpu {
         self.check()
     }
 
+    pub fn check_size(&self, what: &'static str, bytes: u64) -> Result<(), WgpuError> {
+        let limit = self.limits.buffer_bytes;
+        let error = || WgpuError::BufferTooLarge { device: self.name.clone(), what, bytes, limit };
+        if bytes > limit { Err(error()) } else { Ok(()) }
+    }
+
     /// Zeroed storage. If there is no room, the device can still be used.
     pub fn allocate(&self, what: &'static str, bytes: u64) -> Result<wgpu::Buffer, BackendError> {
-        let (device, limit) = (self.name.clone(), self.limits.buffer_bytes);
-        if bytes > limit {
-            return Err(WgpuError::BufferTooLarge { device, what, bytes, limit }.into());
-        }
+        self.check_size(what, bytes)?;
         let scope = self.device.push_error_scope(ErrorFilter::OutOfMemory);
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         // A binding must hold an element of its array, even if none is ever read.
         let buffer = self.buffer(what, bytes.max(64), usage);
         match block_on(scope.pop()) {
-            Some(_) => Err(BackendError::OutOfMemory { device, bytes }),
+            Some(_) => Err(BackendError::OutOfMemory { device: self.name.clone(), bytes }),
             None => Ok(buffer),
         }
     }
@@ -139,7 +142,7 @@ impl Gpu {
         entry.get_or_init(|| self.compile(shader)).clone()
     }
 
-    #[expect(unsafe_code, reason = "checks on every index and loop would halve the speed")]
+    #[expect(unsafe_code, reason = "it leaves out the checks on every index and loop")]
     fn compile(&self, shader: &Shader) -> Pipeline {
         let label = Some(shader.name);
         let source = wgpu::ShaderSource::Wgsl(shader.source(self.limits.subgroups).into());

@@ -31,8 +31,7 @@ pub(crate) fn load(
     resources: &Resources,
     progress: Progress<'_>,
 ) -> Result<(Vec<wgpu::Buffer>, Vec<Bound>), BackendError> {
-    let sizes = resources.regions.iter().map(|region| resources.size(region));
-    let buffers = sizes.map(|(what, bytes)| gpu.allocate(what, bytes));
+    let buffers = resources.sizes().map(|(what, bytes)| gpu.allocate(what, bytes));
     let buffers = buffers.collect::<Result<Vec<_>, _>>()?;
 
     let shaders: HashSet<_> = resources.calls.iter().map(|call| &call.shader).collect();

@@ -138,7 +138,6 @@ impl Queue {
 impl Reading {
     pub fn wait<T: Pod>(self) -> Result<Vec<T>, WgpuError> {
         let gpu = &self.gpu;
-        gpu.check()?;
         gpu.wait(self.submission)?;
         // Another thread that waits on the same device may be the one that maps it.
         self.mapped

@@ -180,8 +180,12 @@ impl Resources {
         CallId(self.calls.len() - 1)
     }
 
-    /// What to call a region, and its size.
-    pub fn size(&self, region: &Region) -> (&'static str, u64) {
+    /// What to call each region, and its size.
+    pub fn sizes(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.regions.iter().map(|region| self.size(region))
+    }
+
+    fn size(&self, region: &Region) -> (&'static str, u64) {
         let Capacity { pages, window_pages, slots, snapshots, .. } = self.capacity;
         let (what, count, each) = match *region {
             Region::Constants => ("the norms", self.constants.len(), 4),

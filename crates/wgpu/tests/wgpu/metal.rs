@@ -54,7 +54,7 @@ fn every_shader_translates_to_metal() {
         .chain([Drafter::Lookup, Drafter::Head(tiny().into())].map(|it| tiny().with_drafter(it)));
     let (programs, capacity) = (Vec::from_iter(programs), Reference.preferred_capacity());
     let mut shaders = BTreeSet::new();
-    for limits in [Limits::WIDEST, Limits::APPLE] {
+    for limits in [Limits::APPLE, crate::WITHOUT_SUBGROUPS] {
         shaders.extend(programs.iter().flat_map(|it| limits.shaders(it, &capacity).unwrap()));
         shaders.extend(limits.tower_shaders(&TowerShape::default().tower()).unwrap());
     }
