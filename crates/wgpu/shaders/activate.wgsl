@@ -10,7 +10,8 @@ var<storage> ups: array<f32>;
 // The complement of the error function of a positive number, within 2e-7 (Abramowitz and Stegun, 7.1.26).
 fn erfc(x: f32) -> f32 {
   let t = 1.0 / (1.0 + 0.3275911 * x);
-  return t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))) * exp(-x * x);
+  let series = 0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)));
+  return t * series * exp(-x * x);
 }
 
 fn activated(gate: f32, up: f32) -> f32 {

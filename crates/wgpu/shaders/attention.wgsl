@@ -57,7 +57,8 @@ fn run(block: vec3u) {
 
   for (var i = thread; i < QUERIES * PADDED / 4u; i += THREADS) {
     let query = min(i / (PADDED / 4u), count - 1u);
-    held[i] = queries[((block.y + query / heads) * p.heads + first_head + query % heads) * (PADDED / 4u) + i % (PADDED / 4u)];
+    let head = (block.y + query / heads) * p.heads + first_head + query % heads;
+    held[i] = queries[head * (PADDED / 4u) + i % (PADDED / 4u)];
   }
   if thread < QUERIES {
     let token = block.y + min(thread, count - 1u) / heads;
@@ -78,7 +79,8 @@ fn run(block: vec3u) {
       let key = keys[start + 64u * octet + lane];
       for (var i = 0u; i < OWN; i++) { // unrolled
         let at = (first_own + i) * (PADDED / 4u) + 2u * octet;
-        own[i] = add_products(held[at + 1u], from_halves(key.z, key.w), add_products(held[at], from_halves(key.x, key.y), own[i]));
+        own[i] = add_products(held[at], from_halves(key.x, key.y), own[i]);
+        own[i] = add_products(held[at + 1u], from_halves(key.z, key.w), own[i]);
       }
     }
     for (var i = 0u; i < OWN; i++) { // unrolled
@@ -118,8 +120,9 @@ fn run(block: vec3u) {
         let weights = four_scores(first_own + i, quad);
         totals[i] += weights;
         for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-          let sum = mixed[i * TURNS + turn];
-          mixed[i * TURNS + turn] = vec2f(add_products(weights, elements[turn][0], sum.x), add_products(weights, elements[turn][1], sum.y));
+          let at = i * TURNS + turn;
+          mixed[at].x = add_products(weights, elements[turn][0], mixed[at].x);
+          mixed[at].y = add_products(weights, elements[turn][1], mixed[at].y);
         }
       }
     }
@@ -137,7 +140,9 @@ fn run(block: vec3u) {
           splits[at + element + 1u] = mixed[i * TURNS + turn].y;
         }
       }
-      if lane < 2u { splits[at + PADDED + lane] = select(peaks[query].y, add_products(totals[i], vec4f(1.0), 0.0), lane == 1u); }
+      if lane < 2u {
+        splits[at + PADDED + lane] = select(peaks[query].y, add_products(totals[i], vec4f(1.0), 0.0), lane == 1u);
+      }
     }
   }
 }

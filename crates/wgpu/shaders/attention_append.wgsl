@@ -12,13 +12,15 @@ fn run(block: vec3u) {
   let kind = u32(block.x >= p.heads) + u32(block.x >= p.heads + p.kv_heads);
   let own = block.x - vec3u(0u, p.heads, p.heads + p.kv_heads)[kind];
   load_head(block.y * p.input_stride + (vec3u(0u, p.heads, p.values_after)[kind] + own) * p.head_width);
-  normalize_head(vec3u(p.query_norm_at, p.key_norm_at, p.value_norm_at)[kind], vec3f(p.query_epsilon, p.key_epsilon, p.value_epsilon)[kind]);
+  let norm_at = vec3u(p.query_norm_at, p.key_norm_at, p.value_norm_at)[kind];
+  normalize_head(norm_at, vec3f(p.query_epsilon, p.key_epsilon, p.value_epsilon)[kind]);
 
   let pairs = select(p.pairs, 0u, kind == 2u);
+  let coordinates = coordinates_of(place);
   let offset = u32(place.position) % PAGE_TOKENS;
   let start = (page_of(place, p.pool, u32(place.position)) * p.kv_heads + own) * PAGE_TOKENS * p.padded / 2u;
   for (var word = thread; word < p.padded / 2u; word += THREADS) {
-    let both = vec2f(turned(2u * word, pairs, coordinates_of(place)), turned(2u * word + 1u, pairs, coordinates_of(place)));
+    let both = vec2f(turned(2u * word, pairs, coordinates), turned(2u * word + 1u, pairs, coordinates));
     if kind == 0u {
       let at = (block.y * p.heads + own) * p.padded + 2u * word;
       queries[at] = both.x * p.scale;

@@ -62,7 +62,8 @@ fn run(block: vec3u) {
     }
     products[thread] = sums;
     workgroupBarrier();
-    sums = products[thread % 64u] + products[thread % 64u + 64u] + products[thread % 64u + 128u] + products[thread % 64u + 192u];
+    let lane = thread % 64u;
+    sums = products[lane] + products[lane + 64u] + products[lane + 128u] + products[lane + 192u];
     let change = (own.y - own.w * sums.x) * own.z;
     for (var quad = 0u; quad < QUADS; quad++) { // unrolled
       weights[quad] = fma(staged_quad(side + 128u + first_key + 4u * quad), vec4f(change), own.w * weights[quad]);

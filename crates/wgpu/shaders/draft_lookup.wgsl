@@ -23,6 +23,7 @@ fn run(block: vec3u) {
   }
   let start = first + (max_all(best) & 0xffffffu);
   if thread < place.drafted {
-    places[row.first_place + 1u + thread].token = min(token_at(place.slot, start + thread % (end - start)), p.token_ids - 1u);
+    let guess = token_at(place.slot, start + thread % (end - start));
+    places[row.first_place + 1u + thread].token = min(guess, p.token_ids - 1u);
   }
 }

@@ -11,7 +11,9 @@ var<storage> kept: array<f32>;
 var<storage> output: array<f32>;
 
 fn state(token: u32, place: Place, column: u32) -> f32 {
-  if p.follows != 0u && place.leads > 0u { return kept[kept_state(place.slot, place.position - 1) * p.stride + column]; }
+  if p.follows != 0u && place.leads > 0u {
+    return kept[kept_state(place.slot, place.position - 1) * p.stride + column];
+  }
   return input[(token - p.follows) * p.stride + column];
 }
 

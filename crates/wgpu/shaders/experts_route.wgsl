@@ -23,7 +23,9 @@ fn run(block: vec3u) {
   for (var expert = thread; expert < p.experts; expert += THREADS) {
     let own = keys[expert];
     var rank = 0u;
-    for (var other = 0u; other < p.experts; other++) { rank += u32(keys[other] > own || (keys[other] == own && other < expert)); }
+    for (var other = 0u; other < p.experts; other++) {
+      rank += u32(keys[other] > own || (keys[other] == own && other < expert));
+    }
     ranks[expert] = rank;
     if rank < p.chosen || p.renormalize == 0u { mass += exp(from_key(own) - peak); }
   }

@@ -11,7 +11,8 @@ fn write(token: u32, column: u32) {
     sum = fma(bitcast<f32>(choices[choice].y), input[choice * p.input_stride + column], sum);
   }
   if p.shared_score != NONE {
-    sum = fma(sigmoid(scores[token * p.scores_stride + p.shared_score]), shared_result[token * p.input_stride + column], sum);
+    let weight = sigmoid(scores[token * p.scores_stride + p.shared_score]);
+    sum = fma(weight, shared_result[token * p.input_stride + column], sum);
   }
   if p.accumulates != 0u { add(token, column, sum); } else { store(token, column, sum); }
 }

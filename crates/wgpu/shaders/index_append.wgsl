@@ -10,7 +10,9 @@ fn run(block: vec3u) {
   if block.x < p.heads {
     normalize_head(p.norm_at, p.epsilon);
     let start = (block.y * p.heads + block.x) * p.head_width;
-    for (var i = thread; i < p.head_width; i += THREADS) { queries[start + i] = turned(i, p.pairs, coordinates_of(place)); }
+    for (var i = thread; i < p.head_width; i += THREADS) {
+      queries[start + i] = turned(i, p.pairs, coordinates_of(place));
+    }
     return;
   }
   let start = raw_key_at(place, u32(place.position));

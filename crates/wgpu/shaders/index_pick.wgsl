@@ -24,7 +24,9 @@ fn run(block: vec3u) {
   var lowest = Search();
   var latest = Search();
   if blocks > p.kept {
-    for (var i = thread; i < blocks; i += THREADS) { picks[start + i] = bitcast<u32>(score(block.y, block_key_at(place, i))); }
+    for (var i = thread; i < blocks; i += THREADS) {
+      picks[start + i] = bitcast<u32>(score(block.y, block_key_at(place, i)));
+    }
     for (lowest = start_search(p.kept); is_open(lowest); lowest = narrowed(lowest)) {
       for (var i = thread; i < blocks; i += THREADS) { offer(lowest, picks[start + i], 1u); }
     }

@@ -14,9 +14,11 @@ fn run(block: vec3u) {
   for (var i = thread; i < p.width; i += THREADS) {
     let own = vec3f(input[keys_at + i], streams[stream_at + i], input[value_at + i]);
     let channel = block.x * p.width + i;
-    sums += vec4f(own * own, own.x * constants[p.key_norm_at + channel] * own.y * constants[p.stream_norm_at + channel]);
+    let weight = constants[p.key_norm_at + channel] * constants[p.stream_norm_at + channel];
+    sums += vec4f(own * own, own.x * own.y * weight);
   }
-  let factors = norm_factor(sum_all(sums.x), p.width, p.key_epsilon) * norm_factor(sum_all(sums.y), p.width, p.stream_epsilon);
+  let factors = norm_factor(sum_all(sums.x), p.width, p.key_epsilon)
+    * norm_factor(sum_all(sums.y), p.width, p.stream_epsilon);
   let agreement = sum_all(sums.w) * factors * inverseSqrt(f32(p.width));
   let gate = spoiled(sigmoid(sign(agreement) * sqrt(max(abs(agreement), p.least_agreement))), !is_finite(agreement));
   let factor = norm_factor(gate * gate * sum_all(sums.z), p.width, p.share_epsilon);

@@ -39,7 +39,8 @@ fn run(block: vec3u) {
     var group = group_of(lane, 2u * unit);
     for (var piece = 0u; piece < 2u; piece++) { // unrolled
       if piece == 1u && GROUP == 16u { group = group_of(lane, 2u * unit + 1u); }
-      let columns = array(decode(4u * piece), decode(4u * piece + 1u), decode(4u * piece + 2u), decode(4u * piece + 3u));
+      let quad = 4u * piece;
+      let columns = array(decode(quad), decode(quad + 1u), decode(quad + 2u), decode(quad + 3u));
       for (var token = 0u; token < count; token++) {
         let at = operand_of(job, token) + 5u * unit;
         let first = operand[at + 2u * piece];

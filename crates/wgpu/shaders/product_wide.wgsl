@@ -13,7 +13,9 @@ var<workgroup> inputs: array<vec4f, 8u * 64u>;
 
 fn code_word(index: u32) -> vec4u { return load_word(lane, unit, index); }
 
-fn decoded_columns(at: u32) -> mat4x4f { return mat4x4f(decoded[at], decoded[at + 32u], decoded[at + 64u], decoded[at + 96u]); }
+fn decoded_columns(at: u32) -> mat4x4f {
+  return mat4x4f(decoded[at], decoded[at + 32u], decoded[at + 64u], decoded[at + 96u]);
+}
 
 fn stage_weights() {
   let octet = thread / 32u;

@@ -112,6 +112,7 @@ impl WgpuBackend {
         let (sampler, queue) = (&self.plan.sampler, &mut self.runner.queue);
         let [outputs_at, rows_at] = [layout.outputs_at / 4, layout.rows_at / 4];
         queue.run(sampler.cells, &Pass::of(layout.outputs), &[outputs_at, is_masked.into()]);
+        queue.run(sampler.outputs, &Pass::of(layout.outputs), &[outputs_at]);
         queue.run(sampler.rows, &Pass::of(layout.rows.len()), &[outputs_at, rows_at]);
     }
 
@@ -222,8 +223,9 @@ impl Backend for WgpuBackend {
         self.runner.traffic()
     }
 
+    /// On an H100, a step of 8 tokens costs a dense model about 3.2 steps of one.
     fn token_cost(&self) -> f32 {
-        0.2
+        0.3
     }
 
     fn profile(&mut self) -> Result<Vec<Timing>, BackendError> {

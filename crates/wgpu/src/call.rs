@@ -146,7 +146,12 @@ impl Call {
         self.grid(move |pass| [workgroups, pass.tokens, 1])
     }
 
-    /// A thread for each of `width` columns of each token.
+    /// One thread for each token, in workgroups of 64.
+    pub fn thread_a_token(self) -> Self {
+        self.grid(|pass| [pass.tokens.div_ceil(64), 1, 1])
+    }
+
+    /// A thread for each of `width` columns of each token, in workgroups of 256.
     pub fn across(self, width: usize) -> Self {
         self.number("width", width).per_token(width.div_ceil(256))
     }

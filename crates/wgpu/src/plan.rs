@@ -38,6 +38,7 @@ pub(crate) struct Sampler {
     pub rings: BufferId,
     pub reach: usize,
     pub cells: CallId,
+    pub outputs: CallId,
     pub rows: CallId,
     pub look_up: Option<CallId>,
 }
@@ -69,7 +70,7 @@ impl Plan {
             .writes("places", step)
             .writes("slots", slots)
             .number("token_ids", program.token_ids())
-            .grid(|pass| [pass.tokens.div_ceil(64), 1, 1]);
+            .thread_a_token();
         Ok(Self {
             drafting: Drafting::new(program, &model, context, &mut resources)?,
             sampler: Sampler::new(program, logits, context, &mut resources),
@@ -90,8 +91,8 @@ impl Plan {
             Task::Call(id) => !(self.resources.calls[id.0].grid)(&pass).contains(&0),
             _ => false,
         };
-        // The token loop adds one dispatch before the ops and two after.
-        let launches = self.model.tasks.iter().flatten().filter(runs).count() + 3;
+        // The token loop adds one dispatch before the ops and three after.
+        let launches = self.model.tasks.iter().flatten().filter(runs).count() + 4;
         let experts = self.seats.as_ref().map(|seats| seats.layers.footprint(!is_unified));
         let mut footprint = Footprint {
             launches,
@@ -134,19 +135,18 @@ impl Sampler {
                 Call::new(name).writes("places", context.step).reads("step_words", context.step);
             call.writes("slots", context.slots)
         };
-        let [summarise, rows] = ["sample_cells", "sample_rows"].map(|name| {
-            on_slots(name)
-                .reads("logits", logits.buffer)
-                .writes("scores", scores)
-                .writes("cells", cells)
-                .writes("counts", counts)
-                .number("vocabulary", vocabulary)
+        let [summarise, draw, rows] =
+            ["sample_cells", "sample_outputs", "sample_rows"].map(|name| {
+                on_slots(name)
+                    .writes("counts", counts)
+                    .writes("log_entries", log)
+                    .numbers([("vocabulary", vocabulary), ("tokens_at", tokens_at / 8)])
+            });
+        let [summarise, draw] = [summarise, draw].map(|call| {
+            call.reads("logits", logits.buffer).writes("scores", scores).writes("cells", cells)
         });
         let summarise = summarise.reads("masks", masks).per_token(cell_count.div_ceil(64));
-        let rows = rows
-            .writes("log_entries", log)
-            .writes("rings", rings)
-            .numbers([("tokens_at", tokens_at / 8), ("reach", reach)]);
+        let rows = rows.writes("rings", rings).number("reach", reach).thread_a_token();
         let look_up = on_slots("draft_lookup")
             .reads("rings", rings)
             .numbers([("reach", reach), ("token_ids", program.token_ids())])
@@ -160,6 +160,7 @@ impl Sampler {
             rings,
             reach,
             cells: resources.call(summarise.late(["outputs_at", "is_masked"])),
+            outputs: resources.call(draw.late(["outputs_at"])),
             rows: resources.call(rows.late(["outputs_at", "rows_at"])),
             look_up: looks_up.then(|| resources.call(look_up.late(["rows_at"]))),
         }

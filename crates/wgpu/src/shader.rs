@@ -19,7 +19,7 @@ const FILES: &[(&str, &str)] = files! {
     "draft_recall" "draft_round" "embed" "experts_route" "experts_sort" "experts_sum"
     "index_append" "index_blocks" "index_pick" "infuse_convolve" "infuse_keep" "infuse_shares"
     "locate" "mix" "normalize" "permute" "pixels" "pool" "prepare" "product_narrow"
-    "product_wide" "sample_cells" "sample_rows" "select" "spread" "spread_shares" "stand_in"
+    "product_wide" "sample_cells" "sample_outputs" "sample_rows" "select" "spread" "spread_shares" "stand_in"
     "lib/attention" "lib/codec" "lib/columns" "lib/common" "lib/delta" "lib/heads" "lib/index"
     "lib/noise" "lib/operand" "lib/product" "lib/sample" "lib/search" "lib/sink" "lib/step"
     "lib/table" "lib/trail" "lib/with_subgroups" "lib/without_subgroups"

@@ -22,4 +22,6 @@ fn split_pages(seen: vec2u) -> vec2u {
   return vec2u(each, divide_up(pages, each));
 }
 
-fn split_at(token: u32, head: u32, split: u32) -> u32 { return ((token * p.heads + head) * most_splits() + split) * (p.padded + 2u); }
+fn split_at(token: u32, head: u32, split: u32) -> u32 {
+  return ((token * p.heads + head) * most_splits() + split) * (p.padded + 2u);
+}

@@ -16,7 +16,9 @@ struct Lane { tile_at: u32, index: u32 }
 // weight = scale * decoded + offset.
 struct Group { scale: vec4f, offset: vec4f }
 
-fn load_word(lane: Lane, unit: u32, index: u32) -> vec4u { return weights[lane.tile_at + (unit * BITS + index) * 4u + lane.index]; }
+fn load_word(lane: Lane, unit: u32, index: u32) -> vec4u {
+  return weights[lane.tile_at + (unit * BITS + index) * 4u + lane.index];
+}
 
 // Four columns, one in each byte, of the plane whose words start at `start`.
 fn plane(start: u32, bits: u32, quad: u32) -> vec4u {
@@ -44,7 +46,9 @@ fn as_halves(codes: vec4u) -> vec4u {
 
 // The floats in the low halves of the words, and those in the high ones.
 fn widen(words: vec4u, float_type: u32) -> mat2x4f {
-  if float_type == BF16 { return mat2x4f(bitcast<vec4f>(words << vec4u(16u)), bitcast<vec4f>(words & vec4u(0xffff0000u))); }
+  if float_type == BF16 {
+    return mat2x4f(bitcast<vec4f>(words << vec4u(16u)), bitcast<vec4f>(words & vec4u(0xffff0000u)));
+  }
   let first = from_halves(words.x, words.y);
   let second = from_halves(words.z, words.w);
   return mat2x4f(vec4f(first.xz, second.xz), vec4f(first.yw, second.yw));

@@ -15,7 +15,9 @@ fn divide_up(count: u32, each: u32) -> u32 { return (count + each - 1u) / each; 
 
 // These two go by the bits, since a compiler may assume that there are no NaNs.
 fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u; }
-fn spoiled(x: f32, is_spoiled: bool) -> f32 { return bitcast<f32>(bitcast<u32>(x) | select(0u, 0x7fc00000u, is_spoiled)); }
+fn spoiled(x: f32, is_spoiled: bool) -> f32 {
+  return bitcast<f32>(bitcast<u32>(x) | select(0u, 0x7fc00000u, is_spoiled));
+}
 
 // Keys sort as their floats do.
 fn to_key(x: f32) -> u32 {
@@ -33,7 +35,9 @@ fn to_halves(pair: vec2f) -> u32 {
 fn from_halves(first: u32, second: u32) -> vec4f { return vec4f(unpack2x16float(first), unpack2x16float(second)); }
 
 // In a fixed order, which `dot` does not promise.
-fn add_products(a: vec4f, b: vec4f, sum: f32) -> f32 { return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum)))); }
+fn add_products(a: vec4f, b: vec4f, sum: f32) -> f32 {
+  return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
 
 fn sigmoid(x: f32) -> f32 { return spoiled(1.0 / (1.0 + exp(min(-x, 80.0))), !is_finite(x)); }
 

@@ -11,7 +11,8 @@ fn multiply_wide(a: vec2u, b: vec2u) -> vec2u {
 fn fold_wide(x: vec2u, shift: u32) -> vec2u { return x ^ vec2u((x.x >> shift) | (x.y << (32u - shift)), x.y >> shift); }
 
 fn scramble(seed: vec2u) -> vec2u {
-  let x = multiply_wide(fold_wide(add_wide(seed, vec2u(0x7f4a7c15u, 0x9e3779b9u)), 30u), vec2u(0x1ce4e5b9u, 0xbf58476du));
+  var x = add_wide(seed, vec2u(0x7f4a7c15u, 0x9e3779b9u));
+  x = multiply_wide(fold_wide(x, 30u), vec2u(0x1ce4e5b9u, 0xbf58476du));
   return fold_wide(multiply_wide(fold_wide(x, 27u), vec2u(0x133111ebu, 0x94d049bbu)), 31u);
 }
 

@@ -29,7 +29,8 @@ fn operand_of(job: Job, token: u32) -> u32 {
 }
 
 fn add_columns(columns: mat4x4f, x: vec4f, sum: vec4f) -> vec4f {
-  return fma(columns[3], vec4f(x.w), fma(columns[2], vec4f(x.z), fma(columns[1], vec4f(x.y), fma(columns[0], vec4f(x.x), sum))));
+  let first_two = fma(columns[1], vec4f(x.y), fma(columns[0], vec4f(x.x), sum));
+  return fma(columns[3], vec4f(x.w), fma(columns[2], vec4f(x.z), first_two));
 }
 
 fn finish(job: Job, token: u32, row: u32, sum: f32) {

@@ -47,7 +47,9 @@ fn output_at(start: u32, index: u32) -> Output {
 }
 
 // The page of `pool` that holds a position of the place's row.
-fn page_of(place: Place, pool: u32, position: u32) -> u32 { return step_words[place.pages[pool] + position / PAGE_TOKENS]; }
+fn page_of(place: Place, pool: u32, position: u32) -> u32 {
+  return step_words[place.pages[pool] + position / PAGE_TOKENS];
+}
 
 fn coordinates_of(place: Place) -> vec3u {
   let plain = max(u32(place.position), place.lag) - place.lag;

@@ -8,14 +8,18 @@ fn main(@builtin(workgroup_id) block: vec3u, @builtin(local_invocation_index) in
   run(block + vec3u(0u, p.skipped, 0u));
 }
 
-fn combined(a: u32, b: u32, adds: bool) -> u32 { return select(max(a, b), bitcast<u32>(bitcast<f32>(a) + bitcast<f32>(b)), adds); }
+fn combined(a: u32, b: u32, adds: bool) -> u32 {
+  return select(max(a, b), bitcast<u32>(bitcast<f32>(a) + bitcast<f32>(b)), adds);
+}
 
 fn reduce(own: u32, adds: bool) -> u32 {
   workgroupBarrier();
   partials[thread] = own;
   workgroupBarrier();
   if thread < 16u {
-    for (var i = thread + 16u; i < THREADS; i += 16u) { partials[thread] = combined(partials[thread], partials[i], adds); }
+    for (var i = thread + 16u; i < THREADS; i += 16u) {
+      partials[thread] = combined(partials[thread], partials[i], adds);
+    }
   }
   workgroupBarrier();
   var all = 0u;
