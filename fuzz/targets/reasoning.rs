@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = volano_fuzz::properties::reasoning(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    volano_fuzz::properties::reasoning(input);
+});

@@ -109,14 +109,14 @@ def test_a_key_is_asked_for_once(locked):
     expect(locked.locator("#status")).to_contain_text("Ready")
 
 
-def test_a_conversation_has_its_settings_its_rate_and_its_cache_hits(page):
+def test_a_conversation_has_its_settings_and_its_cache_hits(page):
     instructions = "Answer briefly. " * 20
     configure(page, system=instructions, temperature=0, max_tokens=12)
     page.reload()
     expect(page.locator("#status")).to_contain_text("Ready")
     body = send(page, "What is the capital of France?")
     assert (body["temperature"], body["max_tokens"], "top_p" in body) == (0, 12, False)
-    expect(finished(page)).to_contain_text(re.compile(r"Paris.*\d tok/s.*, 0 from the cache"))
+    expect(finished(page)).to_contain_text(re.compile(r"Paris.*, 0 from the cache"))
     messages = send(page, "And of Italy?")["messages"]
     assert messages[0]["content"] == instructions and "Paris" in messages[2]["content"]
     expect(finished(page)).to_contain_text(re.compile(r"Rome.*, [1-9]\d+ from the cache"))
@@ -124,11 +124,13 @@ def test_a_conversation_has_its_settings_its_rate_and_its_cache_hits(page):
     assert len(send(page, "Hello")["messages"]) == 2
 
 
-def test_a_reply_shows_as_it_comes_and_stop_ends_its_work(page, url):
+def test_a_reply_shows_with_its_rate_and_stop_ends_its_work(page, url):
     endless = {"ignore_eos": True}
     page.route(CHAT, lambda r: r.continue_(post_data=r.request.post_data_json | endless))
     send(page, "Tell me a long story.")
-    expect(page.locator("[aria-busy=true] .figures")).to_contain_text(re.compile(r"\d\d written"))
+    expect(page.locator("[aria-busy=true] .figures")).to_contain_text(
+        re.compile(r"tok/s\d\d+ written")
+    )
     page.get_by_role("button", name="Stop").click()
     expect(finished(page)).to_contain_text(re.compile(r"\w+ \w+.*stopped", re.DOTALL))
     metrics = ""

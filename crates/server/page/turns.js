@@ -3,6 +3,9 @@
 import { copyButton, element } from "./element.js";
 import { Markdown } from "./markdown.js";
 
+/** Tokens that arrive in one burst say nothing of their rate. */
+const LEAST_TIMED_MS = 20;
+
 export const count = (number) => Math.round(number).toLocaleString("en");
 
 export class Question {
@@ -67,9 +70,10 @@ export class Answer {
     if (!this.#usage) return [];
     const [first, latest, prompt] = [this.#first, this.#latest, count(this.#usage.prompt_tokens)];
     if (!first) return [`reading ${prompt} tokens`];
-    const rate = (1000 * (latest.tokens - first.tokens)) / (latest.time - first.time);
+    const elapsed = latest.time - first.time;
+    const rate = (1000 * (latest.tokens - first.tokens)) / elapsed;
     return [
-      Number.isFinite(rate) && `${rate < 100 ? rate.toFixed(1) : count(rate)} tok/s`,
+      elapsed > LEAST_TIMED_MS && `${rate < 100 ? rate.toFixed(1) : count(rate)} tok/s`,
       `${count(latest.tokens)} written`,
       `${prompt} read, ${count(this.#usage.prompt_tokens_details.cached_tokens)} from the cache`,
       `first in ${((first.time - this.#asked) / 1000).toFixed(2)} s`,
