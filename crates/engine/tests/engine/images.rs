@@ -15,7 +15,6 @@ use volano_program::{
     reference::Reference,
 };
 use volano_suite::{Decoder, TowerShape};
-use volano_wgpu::Wgpu;
 
 use crate::fake::mix;
 use crate::rig::{Answer, ROOMY, Rig, request, tokens};
@@ -286,5 +285,5 @@ fn the_answer_is_the_same_on_the_gpu() {
 #[test]
 #[ignore = "needs Metal or Vulkan"]
 fn the_answer_is_the_same_on_wgpu() {
-    check(&Wgpu::open().unwrap());
+    check(&*crate::same_answer::WGPU);
 }

@@ -1,6 +1,8 @@
 //! The same request gets the same tokens and logprobs, to the bit, however it is scheduled and
 //! whatever is cached.
 
+use std::sync::LazyLock;
+
 use volano_cpu::Cpu;
 use volano_cuda::Cuda;
 use volano_engine::Request;
@@ -131,6 +133,9 @@ fn quantized() -> Decoder {
     Decoder { encoding, window: Some(80), qk_norms: true, biases: true, ..wide }
 }
 
+/// Tests share a device, and so its pipelines.
+pub static WGPU: LazyLock<Wgpu> = LazyLock::new(|| Wgpu::open().unwrap());
+
 /// A test on each device for each model.
 macro_rules! on_each_device {
     ($($name:ident: $decoder:expr,)*) => {$(
@@ -156,7 +161,7 @@ macro_rules! on_each_device {
             #[test]
             #[ignore = "needs Metal or Vulkan"]
             fn on_wgpu() {
-                check(&Wgpu::open().unwrap(), $decoder);
+                check(&*WGPU, $decoder);
             }
         }
     )*};
@@ -183,5 +188,5 @@ fn quantized_on_the_gpu() {
 #[test]
 #[ignore = "needs Metal or Vulkan"]
 fn quantized_on_wgpu() {
-    check(&Wgpu::open().unwrap(), quantized());
+    check(&*WGPU, quantized());
 }

@@ -9,7 +9,6 @@ use volano_engine::{Constraint, ConstraintError, Request};
 use volano_models::Model;
 use volano_program::{Capacity, Device, Drafter, Input, MAX_DRAFTS, Program, Sampling, TokenId};
 use volano_suite::{Decoder, ExpertShape};
-use volano_wgpu::Wgpu;
 
 use crate::rig::{ROOMY, Rig, request};
 use crate::same_answer::assert_same;
@@ -140,9 +139,9 @@ fn every_family_answers_the_same_on_the_gpu() {
 }
 
 #[test]
-#[ignore = "needs Metal or Vulkan"]
-fn every_family_answers_the_same_on_wgpu() {
-    check_families(|| Wgpu::open().unwrap());
+#[ignore = "needs a GPU"]
+fn every_family_answers_the_same_through_metal_or_vulkan() {
+    check_families(|| crate::same_answer::WGPU.clone());
 }
 
 /// The drafts in a row on the fake device, on average, among `batch` requests. Its greedy replies
