@@ -30,6 +30,12 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint, CheckpointError> {
     Ok(checkpoint(&files, translator.config(&files[0].0.path, &entries(&files))?, tensors))
 }
 
+/// Whether the file at `path` is a model of a family whose vision tower can be read.
+pub(crate) fn takes_projector(path: &Path) -> bool {
+    let family = open(path).and_then(|model| model.config.require::<String>("model_type"));
+    family.is_ok_and(|family| Projector::knows(&family))
+}
+
 /// Opens the vision tower that goes with the file at `model`, which is of this `family`.
 pub(crate) fn open_projector(model: &Path, family: &str) -> Result<Checkpoint, CheckpointError> {
     let files = read_parts(&projector::find(model)?)?;

@@ -107,6 +107,10 @@ impl Hub {
                 client.download(&revision.commit, name, size, partial, &mut report)
             })
         };
+        let add_image_files = |revision: &Revision, path: &Path| {
+            let missing = missing_image_files(&cache, revision, path);
+            missing.iter().try_for_each(|name| download(revision, name))
+        };
         let cached = cache.main().and_then(|revision| {
             let path = gather(&cache, &revision, repo, tag, |name| cache.check(&revision, name));
             Some((path.ok()?, revision))
@@ -114,14 +118,10 @@ impl Hub {
         match cached {
             Some((path, revision)) if revision.listed || self.offline => {
                 announce(&revision);
-                if self.offline {
-                    return Ok(path);
+                if !self.offline {
+                    // It runs text without these, and tells whoever sends an image what it lacks.
+                    let _ = add_image_files(&revision, &path);
                 }
-                // It runs text without these, and says what it lacks to whoever sends an image.
-                let mut missing = image_files(&cache, &revision, &path).into_iter();
-                let _ = missing.try_for_each(|name| {
-                    cache.check(&revision, &name).or_else(|_| download(&revision, &name))
-                });
                 return Ok(path);
             }
             None if self.offline => {
@@ -146,9 +146,7 @@ impl Hub {
             Ok(())
         })?;
         cache.set_main(&revision)?;
-        image_files(&cache, &revision, &path)
-            .iter()
-            .try_for_each(|name| download(&revision, name))?;
+        add_image_files(&revision, &path)?;
         Ok(path)
     }
 }
@@ -178,17 +176,19 @@ fn gather(
     Ok(snapshot)
 }
 
-/// What the model at `path` needs for images, beyond what it needs for text.
-fn image_files(cache: &Cache, revision: &Revision, path: &Path) -> Vec<String> {
+/// What the model at `path` needs only for images, and the cache lacks.
+fn missing_image_files(cache: &Cache, revision: &Revision, path: &Path) -> Vec<String> {
     let (snapshot, names) = (cache.snapshot(revision), revision.files.keys());
+    let is_missing = |name: &String| cache.check(revision, name).is_err();
     if path == snapshot {
-        return names.filter(|name| images::is_processor_file(name)).cloned().collect();
+        let needed = names.filter(|name| images::is_processor_file(name));
+        return needed.cloned().filter(is_missing).collect();
     }
     let projector = gguf::projector::folders(path).find_map(|folder| {
         let inside = names.clone().filter(|name| snapshot.join(name).parent() == Some(folder));
         gguf::projector::choose(&path.to_string_lossy(), &Vec::from_iter(inside.cloned())).cloned()
     });
-    projector.into_iter().collect()
+    Vec::from_iter(projector.filter(|name| is_missing(name) && gguf::takes_projector(path)))
 }
 
 /// Whether this could name a model on the hub.

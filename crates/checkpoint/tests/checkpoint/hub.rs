@@ -3,7 +3,7 @@ use std::{cell::RefCell, fs, path::PathBuf};
 use volano_checkpoint::{Checkpoint, CheckpointError, Opening, Pick};
 
 use crate::mock_hub::{MockHub, TOKEN};
-use crate::{assert_says, folder::safetensors};
+use crate::{assert_says, fixture, folder::safetensors};
 
 fn sharded() -> MockHub {
     MockHub::new(&[
@@ -96,7 +96,7 @@ fn a_tag_chooses_its_file_and_no_tag_a_usual_one() {
             Vec::from_iter(expected.iter().map(|name| format!("{name}@0")))
         );
     };
-    chosen("org/repo:F16", &["m.f16.gguf", "mmproj-F16.gguf"]);
+    chosen("org/repo:F16", &["m.f16.gguf"]);
     chosen(
         "org/repo:q8_0",
         &["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"],
@@ -109,6 +109,7 @@ fn a_tag_chooses_its_file_and_no_tag_a_usual_one() {
 
 #[test]
 fn a_gguf_comes_with_its_own_tower_in_the_best_type() {
+    let seeing = fs::read(fixture("vision/qwen3_vl/gguf/model.gguf")).unwrap();
     let (nested, big) = ("Q8_0/m-Q8_0.gguf", "m-27b-Q8_0.gguf");
     for (model, wanted, others) in [
         (nested, "mmproj-BF16.gguf", ["mmproj-F16.gguf", "mmproj-F32.gguf"]),
@@ -116,10 +117,21 @@ fn a_gguf_comes_with_its_own_tower_in_the_best_type() {
         (big, "mmproj-model-f32.gguf", ["mmproj-m-4b-f16.gguf", "more/mmproj-f16.gguf"]),
         (big, "mmproj-base-f16.gguf", ["mmproj-base-Q8_0.gguf", "imatrix.gguf"]),
     ] {
-        let mock = ggufs(&[model, wanted, others[0], others[1]]);
+        let mock =
+            MockHub::new(&[model, wanted, others[0], others[1]].map(|name| (name, &*seeing)));
         fetch(&mock, "org/repo").unwrap();
         assert_eq!(mock.downloads(), [model, wanted].map(|name| format!("{name}@0")));
     }
+}
+
+#[test]
+fn a_tower_that_could_not_be_used_is_not_fetched() {
+    let blind = fs::read(fixture("converted/gpt_oss.gguf")).unwrap();
+    let mock = MockHub::new(&[("m.gguf", &blind), ("mmproj-F16.gguf", b"spare")]);
+    for _ in 0..2 {
+        Checkpoint::open_path(fetch(&mock, "org/repo").unwrap()).unwrap();
+    }
+    assert_eq!(mock.downloads(), ["m.gguf@0"]);
 }
 
 #[test]

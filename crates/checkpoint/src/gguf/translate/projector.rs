@@ -20,6 +20,17 @@ struct Kind {
     beside: Table,
 }
 
+impl Kind {
+    fn of(family: &str) -> Option<Self> {
+        match family {
+            "gemma3" => Some(GEMMA3),
+            "gemma4" => Some(GEMMA4),
+            "qwen3_5" | "qwen3_5_moe" | "qwen3_vl" | "qwen3_vl_moe" | "qwen4_exp" => Some(QWEN),
+            _ => None,
+        }
+    }
+}
+
 const ROOT: &str = "vision_tower.";
 
 const QWEN: Kind = Kind {
@@ -130,20 +141,23 @@ pub(in crate::gguf) struct Projector<'a> {
 }
 
 impl<'a> Projector<'a> {
+    /// Whether it reads the towers of this `family` of models.
+    pub fn knows(family: &str) -> bool {
+        Kind::of(family).is_some()
+    }
+
     /// The tower must be of the kind that this `family` of models has.
     pub fn new(
         metadata: &'a Config,
         tensors: &'a [&'a TensorEntry],
         family: &str,
     ) -> Result<Self, CheckpointError> {
-        let kind = match family {
-            "gemma3" => GEMMA3,
-            "gemma4" => GEMMA4,
-            _ => QWEN,
-        };
         // A file that also has a tower for sound gives each its own key.
         let own = "clip.vision.projector_type";
         let key = if metadata.raw(own).is_some() { own } else { "clip.projector_type" };
+        let Some(kind) = Kind::of(family) else {
+            return Err(metadata.unsupported(key, format!("it reads no tower for {family}")));
+        };
         if metadata.raw(key).is_none_or(|found| found != kind.name) {
             let way_out = format!(
                 "for {family} it reads {:?}; check that the file is this model's",
