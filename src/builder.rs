@@ -102,7 +102,7 @@ impl Builder {
     }
 
     /// The most tokens that an image becomes: a larger one is scaled down. Zero leaves the vision
-    /// tower unloaded. If it is left out, a model whose tower cannot be loaded still reads text.
+    /// tower unloaded. If it is left out, so is a tower that is unusable or would cramp the text.
     pub fn image_tokens(mut self, tokens: impl Into<Option<usize>>) -> Self {
         self.image_tokens = tokens.into();
         self

@@ -164,10 +164,15 @@ impl Opened {
         let plan = |tower| self.plan_with(&self.program, tower, &self.limits);
         let cause = match &self.vision {
             Ok(vision) => match plan(Some(&vision.tower)) {
-                Err(Error::Plan(_)) if !self.needs_vision => ImageError::Unavailable(
-                    "its vision tower does not fit in memory; try a lower --image-tokens".into(),
+                Ok(with) if self.needs_vision || !with.is_tighter_than(&plan(None)?) => {
+                    return Ok((with, Ok(vision)));
+                }
+                Err(error) if self.needs_vision => return Err(error),
+                _ => ImageError::Unavailable(
+                    "its vision tower does not fit in memory beside the text; to insist, pass \
+                     --image-tokens, as low as will do"
+                        .into(),
                 ),
-                planned => return Ok((planned?, Ok(vision))),
             },
             Err(cause) if self.needs_vision => return Err(cause.clone().into()),
             Err(cause) => cause.clone(),

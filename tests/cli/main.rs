@@ -6,6 +6,7 @@ mod help;
 mod images;
 mod inspect;
 mod library;
+mod plan;
 mod run;
 mod scratch;
 mod serve;

@@ -166,9 +166,7 @@ impl Plan {
         roomiest.prompt_tokens = roomiest.prompt_tokens.max(planner.least_prompt);
 
         let resident = planner.fit(roomiest);
-        let context = |plan: &Result<Self, _>| {
-            plan.as_ref().map_or(0, |plan| plan.capacity.context.min(USEFUL_CONTEXT))
-        };
+        let context = |plan: &Result<Self, _>| plan.as_ref().map_or(0, Self::useful_context);
         if context(&resident) >= roomiest.context.min(USEFUL_CONTEXT) {
             return resident;
         }
@@ -184,6 +182,16 @@ impl Plan {
         } else {
             streamed
         }
+    }
+
+    /// Whether it has less of a useful context than `other`, or streams experts that `other` holds.
+    pub fn is_tighter_than(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|plan| plan.capacity.experts.is_some());
+        self.useful_context() < other.useful_context() || own && !others
+    }
+
+    fn useful_context(&self) -> usize {
+        self.capacity.context.min(USEFUL_CONTEXT)
     }
 
     /// Comes closer to `useful`, until it takes `total` bytes. Snapshots get a quarter at most, and

@@ -1,0 +1,23 @@
+//! What the memory plan leaves out.
+
+use volano::{Builder, DeviceChoice, Model};
+
+use crate::scratch::fixture;
+
+#[test]
+fn a_tower_that_nobody_asked_for_leaves_the_text_its_room() {
+    for family in ["qwen3_vl", "qwen3_vl_moe"] {
+        let path = fixture("vision").join(family);
+        let plan = |memory: u64, image_tokens: Option<usize>| {
+            let builder = Model::builder(path.to_str().unwrap()).device(DeviceChoice::Cpu);
+            builder.sequences(1).memory(memory).image_tokens(image_tokens).open().unwrap().plan()
+        };
+        let insisting = Some(Builder::IMAGE_TOKENS);
+        let budgets = Vec::from_iter((1..=1 << 16).map(|pages| pages << 12));
+        let least = budgets[budgets.partition_point(|&memory| plan(memory, insisting).is_err())];
+        let [cramped, unasked] = [insisting, None].map(|tokens| plan(least, tokens).unwrap());
+        assert!(cramped.tower > 0 && unasked.tower == 0, "{family}");
+        assert!(cramped.capacity.context < unasked.capacity.context, "{family}");
+        assert!(plan(1 << 28, None).unwrap().tower > 0, "{family}");
+    }
+}
