@@ -14,6 +14,10 @@ use volano_chat::{Image, ImageError};
 use volano_checkpoint::Hub;
 
 const MAX_REDIRECTS: u32 = 5;
+/// The most in all the images of one request. A short body can name large files, and a small file
+/// can take a second to decode.
+pub const MAX_TOTAL_BYTES: usize = 256 << 20;
+pub const MAX_TOTAL_PIXELS: u64 = 1 << 29;
 
 /// What a server may fetch or open for a request. By default that is nothing, and images come as
 /// `data:` URLs or base64.
@@ -51,6 +55,11 @@ pub enum SourceError {
     Fetch(ureq::Error),
     #[error("it is not a file that this server may open; send its data, or see --image-folder")]
     File,
+    #[error(
+        "a request's images may have {} MiB and {MAX_TOTAL_PIXELS} pixels in all; scale them down",
+        MAX_TOTAL_BYTES >> 20
+    )]
+    TooMuch,
     #[error(transparent)]
     Image(#[from] ImageError),
 }

@@ -45,6 +45,10 @@ impl<'a> Header<'a> {
         })
     }
 
+    pub fn pixels(&self) -> u64 {
+        self.size().iter().map(|&side| side as u64).product()
+    }
+
     /// Its height and width once it is upright.
     pub fn size(&self) -> [usize; 2] {
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};

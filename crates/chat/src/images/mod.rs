@@ -72,6 +72,14 @@ impl Image {
         &self.0.bytes
     }
 
+    /// How many pixels it has. Only its header is read.
+    ///
+    /// # Errors
+    /// If that is damaged, of an unknown format or past a limit.
+    pub fn pixels(&self) -> Result<u64, ImageError> {
+        Ok(decoding::Header::read(self)?.pixels())
+    }
+
     fn digest(&self) -> Digest {
         let hash = || digest(&SHA256, self.bytes()).as_ref().try_into().expect("it has 256 bits");
         *self.0.digest.get_or_init(hash)

@@ -16,6 +16,8 @@ const HELD_BYTES: usize = 2 << 30;
 /// How many images it remembers having decoded, and of how many it keeps the picture.
 const VERDICTS: usize = 1 << 16;
 const PICTURES: usize = 8;
+/// Images of more pixels are decoded one at a time: a file of a few bytes can take a gigabyte.
+const LARGE_PIXELS: u64 = 1 << 24;
 
 pub(crate) struct Vision {
     format: ImageFormat,
@@ -25,6 +27,7 @@ pub(crate) struct Vision {
     placeholder: TokenId,
     decoded: Mutex<Decoded>,
     held_bytes: AtomicUsize,
+    large_turn: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -66,13 +69,15 @@ impl Vision {
         {
             return unusable(format!("each takes {tokens} tokens; raise --image-tokens"));
         }
-        let (decoded, held_bytes) = Default::default();
-        Ok(Self { format, tiling, spelling: spelling.to_owned(), placeholder, decoded, held_bytes })
+        let (spelling, (decoded, held_bytes, large_turn)) =
+            (spelling.to_owned(), Default::default());
+        Ok(Self { format, tiling, spelling, placeholder, decoded, held_bytes, large_turn })
     }
 
     pub fn picture(&self, image: &Image) -> Result<Picture, ImageError> {
         let header = Header::read(image)?;
         let size = self.grid(&header).map(|tokens| tokens * self.tiling.token_side());
+        let _turn = (header.pixels() > LARGE_PIXELS).then(|| self.large_turn.lock());
         header.picture(size, self.format.resampling)
     }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use volano_chat::{Codec, Image, ImageError, Role};
 
 use super::content::role;
-use crate::sources::{SourceError, from_base64};
+use crate::sources::{MAX_TOTAL_BYTES, MAX_TOTAL_PIXELS, SourceError, from_base64};
 use crate::{ImageSources, Server, failure::Failure, field::Field};
 
 pub const IMAGE: &str = "an image";
@@ -38,13 +38,15 @@ pub struct Media<'a> {
     /// How many it has tried to get, and how long their bytes took to come.
     count: Cell<usize>,
     elapsed: Cell<Duration>,
+    /// The bytes and the pixels of those that it has gone on to decode.
+    totals: Cell<(usize, u64)>,
 }
 
 impl<'a> Media<'a> {
     pub fn new(messages: &Field<'_>, server: &'a Server) -> Result<Self, Failure> {
         let (codec, sources) = (server.chat()?.codec(), &server.settings().images);
-        let (latest, count, elapsed) = Default::default();
-        let mut media = Self { codec, sources, latest, count, elapsed };
+        let (latest, count, elapsed, totals) = Default::default();
+        let mut media = Self { codec, sources, latest, count, elapsed, totals };
         let instructs = |m: &Field<'_>| matches!(role(m), Ok(Role::System | Role::Developer));
         if let Some(last) = messages.items()?.filter(|m| !instructs(m)).last() {
             media.survey(&last)?;
@@ -77,7 +79,12 @@ impl<'a> Media<'a> {
         };
         self.elapsed.update(|elapsed| elapsed + start.elapsed());
         self.count.update(|count| count + 1);
-        let image = image?;
+        let (image, (bytes, pixels)) = (image?, self.totals.get());
+        let (bytes, pixels) = (bytes + image.bytes().len(), pixels + image.pixels()?);
+        if bytes > MAX_TOTAL_BYTES || pixels > MAX_TOTAL_PIXELS {
+            return Err(SourceError::TooMuch);
+        }
+        self.totals.set((bytes, pixels));
         self.codec.check_image(&image)?;
         Ok(image)
     }

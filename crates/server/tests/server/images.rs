@@ -145,6 +145,25 @@ fn one_image_too_many_is_refused_and_spoils_no_later_turn() {
     }
 }
 
+#[test]
+fn a_short_request_cannot_ask_for_endless_bytes_or_pixels() {
+    let folder = tempfile::tempdir().unwrap();
+    let padded = folder.path().join("padded.png");
+    let mut file = fs::File::create(&padded).unwrap();
+    file.write_all(&png(1)).and_then(|()| file.set_len(Image::MAX_BYTES as u64)).unwrap();
+    // The start of a GIF of 8,192 by 8,192 pixels.
+    let vast = data_url(b"GIF89a\0\x20\0\x20\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02");
+    let server = seeing(ImageSources { folders: vec![folder.path().into()], ..Default::default() });
+    for (url, fitting) in [(format!("file://{}", padded.display()), 4), (vast, 8)] {
+        let ask = |count| {
+            let last = user(json!([part(CHAT, &data_url(&png(1)))]));
+            server.post(CHAT, &body(CHAT, &[user(vec![part(CHAT, &url); count].into()), last]))
+        };
+        ask(fitting - 1).expect(200);
+        assert!(ask(fitting).expect(400).to_string().contains("pixels in all"));
+    }
+}
+
 /// A web server on loopback.
 struct Mock {
     host: String,
