@@ -20,6 +20,8 @@ Examples:
   volano serve org/repo --device cuda:1 --port 8001      Add a server on a second GPU";
 
 pub const BENCH: &str = "\
+--prompt, --generate, --depth and --batch take lists, and every combination is timed.
+
 Examples:
   volano bench model.gguf --prompt 0 --generate 128      Time decode alone
   volano bench model.gguf --batch 1,8,64 --json          Time several sizes of batch

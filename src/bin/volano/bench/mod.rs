@@ -18,8 +18,6 @@ use crate::{Failure, loading::Loading, note, streamed::Streamed};
 use profile::Ceilings;
 
 #[derive(clap::Args)]
-#[command(after_help = "--prompt, --generate, --depth and --batch take lists such as 1,8,64, and \
-                        every combination is timed.")]
 pub struct Bench {
     #[command(flatten)]
     loading: Loading,
