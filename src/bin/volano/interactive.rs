@@ -46,9 +46,10 @@ pub fn chat(
             ("", _) => {}
             ("/clear", "") => (history, images) = Default::default(),
             ("/image", "") => note("error: name the file, as in /image photo.jpg"),
-            // Terminals quote the name of a file that is dropped on them.
+            // Terminals quote the name of a file that is dropped on them, or escape its spaces.
             ("/image", path) => {
-                match images.add(path.trim_matches([' ', '\'', '"']), model.codec()) {
+                let path = path.trim_matches([' ', '\'', '"']).replace("\\ ", " ");
+                match images.add(&path, model.codec()) {
                     Ok(()) => note("[the image goes with your next message]"),
                     Err(failure) => failure.report(),
                 }
