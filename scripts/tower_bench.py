@@ -28,7 +28,9 @@ def main() -> None:
     config = AutoConfig.from_pretrained(arguments.config).vision_config
     device = torch.device(arguments.device)
     with device:
-        tower = AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        tower = AutoModel.from_config(  # type: ignore[no-untyped-call,unused-ignore]
+            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+        )
     tower.eval()
     columns, rows = (int(side) // config.patch_size for side in arguments.image.split("x"))
     patch = config.in_channels * config.temporal_patch_size * config.patch_size**2
