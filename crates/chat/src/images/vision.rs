@@ -16,7 +16,7 @@ const HELD_BYTES: usize = 2 << 30;
 /// How many images it remembers having decoded, and of how many it keeps the picture.
 const VERDICTS: usize = 1 << 16;
 const PICTURES: usize = 8;
-/// Images of more pixels are decoded one at a time: a file of a few bytes can take a gigabyte.
+/// Images of more pixels are decoded one at a time: a file of 46 bytes can take half a gigabyte.
 const LARGE_PIXELS: u64 = 1 << 24;
 
 pub(crate) struct Vision {
