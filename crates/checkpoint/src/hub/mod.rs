@@ -182,7 +182,7 @@ fn missing_image_files(cache: &Cache, revision: &Revision, path: &Path) -> Vec<S
     let is_missing = |name: &String| cache.check(revision, name).is_err();
     if path == snapshot {
         let needed = names.filter(|name| images::is_processor_file(name));
-        return needed.cloned().filter(is_missing).collect();
+        return needed.filter(|name| is_missing(name)).cloned().collect();
     }
     let projector = gguf::projector::folders(path).find_map(|folder| {
         let inside = names.clone().filter(|name| snapshot.join(name).parent() == Some(folder));
