@@ -14,7 +14,8 @@ import os
 import statistics
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +62,13 @@ def results(program: Path, *arguments: object) -> list[dict[str, Any]]:
     return lines
 
 
+def listed(numbers: list[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
 @dataclass(frozen=True)
 class Engines:
-    """Each method gives the median tokens a second of one run's repeats."""
+    """A timing gives, for each depth, the median tokens a second of one run's repeats."""
 
     volano: Path
     peer: Path | None
@@ -71,14 +76,15 @@ class Engines:
     threads: int
     repeats: int
 
-    def time_volano(self, model: Path, work: Workload) -> float:
-        [result] = results(
+    def time_volano(self, model: Path, work: Workload, depths: list[int]) -> list[float]:
+        runs = results(
             self.volano,
             *("bench", model, "--json", "--device", self.device, "--threads", self.threads),
-            *("--prompt", work.prompt, "--generate", work.generate, "--depth", work.depth),
+            *("--prompt", work.prompt, "--generate", work.generate, "--depth", listed(depths)),
             *("--batch", work.batch, "--repeats", self.repeats),
         )
-        return float(result["decode_tok_s" if work.generate else "prefill_tok_s"])
+        rate = "decode_tok_s" if work.generate else "prefill_tok_s"
+        return [next(run[rate] for run in runs if run["depth"] == depth) for depth in depths]
 
     def peer_settings(self, work: Workload) -> list[tuple[object, ...]]:
         if self.device == "cpu":
@@ -86,32 +92,44 @@ class Engines:
         micro_batches = 2048 if work.generate else "1024,2048,4096"
         return [("-ngl", 999, "-fa", "on", "-b", 4096, "-ub", micro_batches)]
 
-    def time_peer(self, peer: Path, model: Path, work: Workload, *settings: object) -> float:
+    def time_peer(
+        self, peer: Path, model: Path, work: Workload, depths: list[int], *settings: object
+    ) -> list[float]:
         common = ("-m", model, "-t", self.threads, *settings)
         if work.batch == 1:
             runs = results(
                 peer / "llama-bench",
                 *(*common, "-o", "jsonl", "-r", self.repeats),
-                *("-p", work.prompt, "-n", work.generate, "-d", work.depth),
+                *("-p", work.prompt, "-n", work.generate, "-d", listed(depths)),
             )
-            return float(max(statistics.median(run["samples_ts"]) for run in runs))
+            return [
+                max(statistics.median(run["samples_ts"]) for run in runs if run["n_depth"] == depth)
+                for depth in depths
+            ]
         context = work.batch * (work.prompt + work.generate)
         runs = results(
             peer / "llama-batched-bench",
             *(*common, "--output-format", "jsonl", "-c", max(context, 4096)),
             *("-npp", work.prompt, "-ntg", work.generate),
-            *("-npl", ",".join([str(work.batch)] * self.repeats)),
+            *("-npl", listed([work.batch] * self.repeats)),
         )
-        return float(statistics.median(run["speed_tg"] for run in runs))
+        return [statistics.median(run["speed_tg"] for run in runs)]
 
-    def compare(self, model: Path, work: Workload, rounds: int) -> dict[str, float]:
-        peer = ours = 0.0
+    def compare(
+        self, model: Path, alike: list[Workload], rounds: int
+    ) -> dict[str, dict[str, float]]:
+        work, depths = alike[0], [work.depth for work in alike]
+        peer, ours = [[0.0] * len(alike)], []
         for _ in range(rounds):
-            ours = max(ours, self.time_volano(model, work))
+            ours.append(self.time_volano(model, work, depths))
             for settings in self.peer_settings(work):
                 if self.peer:
-                    peer = max(peer, self.time_peer(self.peer, model, work, *settings))
-        return {"llama.cpp": round(peer, 1), "volano": round(ours, 1)}
+                    peer.append(self.time_peer(self.peer, model, work, depths, *settings))
+        timings = {"llama.cpp": peer, "volano": ours}
+        return {
+            work.title: {name: round(max(run[i] for run in timings[name]), 1) for name in timings}
+            for i, work in enumerate(alike)
+        }
 
 
 def cell(speeds: dict[str, float]) -> str:
@@ -156,7 +174,10 @@ def main() -> None:
     print("|---" * (1 + len(workloads)) + "|", flush=True)
     table = {}
     for model in options.models:
-        row = {work.title: engines.compare(model, work, options.rounds) for work in workloads}
+        row = {}
+        # Workloads that differ only in depth share one load of the model.
+        for _, alike in groupby(workloads, key=lambda work: replace(work, title="", depth=0)):
+            row.update(engines.compare(model, list(alike), options.rounds))
         print(f"| {model.stem} | " + " | ".join(map(cell, row.values())) + " |", flush=True)
         table[model.stem] = row
         if options.save:
