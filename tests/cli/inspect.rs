@@ -13,7 +13,6 @@ fn it_describes_the_model_its_ops_and_its_plan() {
         "family      llama",
         // Two tables of 6,144, a norm of 64, and two layers of 62,336.
         "parameters  137,024",
-        "layers 0-1\n",
         "norm, bias, gated activation",
         "for 640 tokens",
         "context     100 tokens",
@@ -21,7 +20,13 @@ fn it_describes_the_model_its_ops_and_its_plan() {
     ] {
         assert!(ran.output().contains(phrase), "no {phrase:?} in {}", ran.stdout);
     }
-    assert_eq!(ran.stdout.matches("attention: 4 heads over 2").count(), 1);
+}
+
+#[test]
+fn layers_that_are_alike_are_listed_once() {
+    let ran = Ran::new(volano("inspect", &fixture("qwen3_moe"), &[]), b"");
+    assert!(ran.output().contains("layers 0-1\n"), "{}", ran.stdout);
+    assert_eq!(ran.stdout.matches("attention: ").count(), 1);
 }
 
 #[test]

@@ -24,6 +24,7 @@ pub(crate) struct Decoder<'a> {
     vision: Option<Result<Vision, Arc<ModelError>>>,
     table: Matrix,
     head: Stored,
+    has_selected: bool,
 }
 
 /// What a block reads, and where its result goes.
@@ -54,6 +55,7 @@ impl<'a> Decoder<'a> {
             vision: family.tower.and_then(|tower| towers::build(checkpoint, config, tower)),
             table,
             head,
+            has_selected: false,
         })
     }
 
@@ -62,7 +64,8 @@ impl<'a> Decoder<'a> {
         let mut graph = Graph::default();
         let residual = graph.own_value(self.settings.width);
         let (table, head) = (self.table.clone(), self.head.clone());
-        Self { modules, graph, residual, draft_head: None, vision: None, table, head, ..*self }
+        let (draft_head, vision, has_selected) = (None, None, false);
+        Self { modules, graph, residual, draft_head, vision, table, head, has_selected, ..*self }
     }
 
     /// The model's tower, if it has one that works. Without it, ops are those for text alone.
@@ -103,9 +106,17 @@ impl<'a> Decoder<'a> {
         self.graph.project_into(input, weights, output, output == self.residual)
     }
 
+    /// Narrows the residual stream to the tokens that need logits, unless it already is.
+    pub fn select(&mut self) {
+        if !std::mem::replace(&mut self.has_selected, true) {
+            self.residual = self.graph.select(self.residual);
+        }
+    }
+
     /// Appends the final norm, or what stands for it among streams, and the head.
     pub fn predict(&mut self, cap: Option<f32>) -> Result<()> {
-        let value = self.graph.select(self.residual);
+        self.select();
+        let value = self.residual;
         let input = match self.streams {
             Some(streams) => self.last_blend(streams, value)?.into(),
             None => Input { value, norm: Some(self.modules.norm("norm", self.settings.width)?) },

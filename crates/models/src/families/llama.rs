@@ -32,6 +32,10 @@ pub(super) fn stack(
     for (layer, window) in windows.into_iter().enumerate() {
         let branch = decoder.branch(layer, "input_layernorm")?;
         decoder.attention(layer, branch, &AttentionOptions { window, ..attention.clone() })?;
+        // Only the head reads the last MLP, so most of a prompt can skip it.
+        if layer + 1 == decoder.settings.layers {
+            decoder.select();
+        }
         let branch = decoder.branch(layer, "post_attention_layernorm")?;
         decoder.mlp(layer, branch, mlp)?;
     }
