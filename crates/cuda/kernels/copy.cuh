@@ -63,6 +63,11 @@ INLINE void copy_in_bulk(u8* to, const u8* from, u32 bytes, Barrier& done, Reten
       ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(retention.policy) : "memory");
 }
 
+// By one thread. It only brings the bytes into the L2 cache.
+INLINE void prefetch_in_bulk(const u8* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // Orders this thread's writes to shared memory before later bulk copies and group products.
 INLINE void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -75,6 +80,7 @@ INLINE void copy_in_bulk(u8* to, const u8* from, u32 bytes, Barrier& done, Reten
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&done)) : "memory");
 }
 
+INLINE void prefetch_in_bulk(const u8*, u32) {}
 INLINE void publish_shared_writes() {}
 
 #endif

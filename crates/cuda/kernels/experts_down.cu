@@ -28,7 +28,8 @@ experts_down(const __grid_constant__ Projection projection, const Router router,
   const Job job{projection, is_shared, __shfl_sync(ALL_LANES, route.expert, rank), tile, Slice(is_shared ? SHARED_SPANS : EXPERT_SPANS)};
   const Epilogue epilogue(job);
   const float weight = route.weight(router);
-  if (busy) weights.prime(job, true);
+  // Among many tokens, most blocks start only once the kernel before has ended.
+  if (busy) weights.prime(job, gridDim.y <= 2);
 
   const Staged staged(stages);
   await_input();

@@ -53,6 +53,7 @@ struct Decode {
     /// The positions of a tile.
     keys: usize,
     window_tiles: usize,
+    unsplit_tiles: usize,
     max_splits: usize,
 }
 
@@ -137,11 +138,13 @@ impl Decode {
             .min(if op.head_width <= 128 { 8 } else { 4 });
         let head_groups = op.kv_heads * sharing.div_ceil(WARP_QUERIES) * parts(op);
         let max_splits = (chip.processors / head_groups).max(1);
+        // A head in two parts has tiles twice as large, and about half as many warps for them.
+        let unsplit_tiles = UNSPLIT_TILES / parts(op).pow(2);
         let splitting = |name| {
             let kernel = shaped(sink.kernel(name), op).with("KEYS", keys);
             kernel
                 .with("SPLIT_TILES", SPLIT_ROUNDS * warps)
-                .with("UNSPLIT_TILES", UNSPLIT_TILES)
+                .with("UNSPLIT_TILES", unsplit_tiles)
                 .with("MAX_SPLITS", max_splits)
         };
         let result_bytes = (2 * parts(op) + op.head_width) * size_of::<f32>();
@@ -160,6 +163,7 @@ impl Decode {
             keys,
             // A window may begin and end inside a tile.
             window_tiles: most_seen.map_or(usize::MAX, |seen| seen.div_ceil(keys) + 1),
+            unsplit_tiles,
             max_splits,
         }
     }
@@ -197,7 +201,7 @@ impl Lowered for Layer {
         );
         let Decode { merge, heads, panels, keys, window_tiles, max_splits, .. } = self.decode;
         let tiles = pass.reach.div_ceil(keys).min(window_tiles);
-        if tiles > UNSPLIT_TILES {
+        if tiles > self.decode.unsplit_tiles {
             let runs = tiles.div_ceil(SPLIT_ROUNDS * warps).min(max_splits).div_ceil(MERGE_RUN);
             let launch = start(merge, [panels, heads, pass.tokens], runs.min(MERGE_WARPS));
             launches.push(

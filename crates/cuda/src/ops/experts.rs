@@ -21,6 +21,8 @@ const MAX_EXPERTS: usize = 1024;
 const MAX_RANKS: usize = 32;
 /// Up to this many tokens, sorting costs more than it saves, unless many of them share experts.
 const FEW_TOKENS: usize = 5;
+/// About what the memory can deliver while tokens are sorted.
+const AHEAD_BYTES: usize = 10 << 20;
 /// As `kernels/sorting.cuh` has them.
 const CHOICE_BYTES: usize = 16;
 const BLOCK_BYTES: usize = 8;
@@ -28,6 +30,7 @@ const BLOCK_BYTES: usize = 8;
 pub(super) struct Mixture {
     shape: Shape,
     tables: Tables,
+    processors: usize,
     /// The kernels' `Router` and `FloatInput`.
     router: [Argument; 4],
     floats: [Argument; 4],
@@ -122,6 +125,7 @@ impl Mixture {
         Ok(Self {
             shape,
             tables: lowering.tables,
+            processors: lowering.chip.processors,
             router: arguments![scores.address, scales, scores.stride(), 0],
             floats: lowering.float_input(op.input, op.norm.as_ref()),
             sink,
@@ -137,10 +141,24 @@ impl Mixture {
         let (sorted, width) = (self.shape.sorted(pass), self.sink.value.width);
         let [shared_input, shared_output] = [0, 1]
             .map(|end| shared.as_ref().map(|shared| [shared.input, shared.output][end].address));
+        let Shape { experts, chosen, has_shared, .. } = self.shape;
+        // Then nearly every expert is read, and the first of them come first.
+        let is_foreseen =
+            pass.tokens * chosen >= 4 * experts && !has_shared && self.fetch.is_none();
+        let Segments { tiles, arguments: places, .. } = &routed.up.segments;
+        let (ahead, spare_blocks) =
+            if is_foreseen { (AHEAD_BYTES.min(tiles[0].bytes()), self.processors) } else { (0, 0) };
         launches.push(
-            Launch::new(route, [pass.tokens.div_ceil(4), 1, 1], 4)
+            Launch::new(route, [pass.tokens.div_ceil(4) + spare_blocks, 1, 1], 4)
                 .with(self.router)
-                .with(arguments![self.tables.places(pass), choices, counts, pass.tokens]),
+                .with(arguments![
+                    self.tables.places(pass),
+                    choices,
+                    counts,
+                    places[0],
+                    ahead,
+                    pass.tokens
+                ]),
         );
         let sort = Launch::new(sort, [pass.tokens, 1, 1], normalizer_warps(routed.input))
             .with(self.floats);
