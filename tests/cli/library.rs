@@ -60,15 +60,23 @@ fn opening_loads_nothing_and_loading_reports_its_progress() {
 
 #[test]
 fn streamed_experts_give_the_same_reply_and_outlast_a_file_that_cannot_be_read() {
-    let (files, mut request) = (Scratch::of("qwen3_moe"), Request::raw("Once upon"));
+    let families =
+        ["qwen3_moe", "qwen3_5_moe", "qwen4_exp", "gemma4_moe", "gpt_oss", "gpt_oss_mxfp4"];
+    families.map(Scratch::of).into_iter().for_each(check_streaming);
+}
+
+fn check_streaming(files: Scratch) {
+    files.configure("eos_token_id", 95.into());
+    let mut request = Request::raw("Once upon");
     (request.sampling.seed, request.top_logprobs) = (Some(1), 2);
     let reply = |model: &Model| {
         let events = model.submit(&request).unwrap().collect::<Result<Vec<_>, _>>();
         events.map(|mut events| events.pop().map(|_finish| events))
     };
     let within = |bytes: u64| builder(&files).context(48).memory(bytes);
-    let mut budgets = (0..).step_by(16 << 10);
-    let least = budgets.find(|&bytes| within(bytes).open().unwrap().plan().is_ok()).unwrap();
+    let budgets: Vec<u64> = (0..64 << 10).map(|kib| kib << 10).collect();
+    let least =
+        budgets[budgets.partition_point(|&bytes| within(bytes).open().unwrap().plan().is_err())];
     let [resident, streamed] = [64 << 20, least].map(|bytes| within(bytes).load().unwrap());
     let expected = reply(&resident).unwrap();
     assert_eq!(reply(&streamed).unwrap(), expected);
@@ -77,7 +85,7 @@ fn streamed_experts_give_the_same_reply_and_outlast_a_file_that_cannot_be_read()
     );
 
     let weights = files.read("model.safetensors");
-    files.write("model.safetensors", &weights[..weights.len() / 2]);
+    files.write("model.safetensors", &weights[..8]);
     let error = reply(&streamed).unwrap_err().to_string();
     assert!(error.contains("could not be read"), "{error}");
     files.write("model.safetensors", &weights);

@@ -107,7 +107,16 @@ fn write_ops(out: &mut impl Write, ops: &[Op]) -> io::Result<()> {
             _ => false,
         }
     };
-    let bounds: Vec<_> = (0..select).filter(starts_layer).chain([select]).collect();
+    // With several residual streams, a layer starts with the ops that blend them.
+    let with_blending = |index: usize| match ops[..index] {
+        [.., Op::Blend(_)] => {
+            let writes_streams = |op: &Op| matches!(op, Op::Spread(_) | Op::Permute(_));
+            ops[..index].iter().rposition(writes_streams).map_or(index, |last| last + 1)
+        }
+        _ => index,
+    };
+    let bounds: Vec<_> =
+        (0..select).filter(starts_layer).map(with_blending).chain([select]).collect();
     let mut kinds: Vec<(String, Vec<usize>)> = Vec::new();
     for (index, layer) in bounds.windows(2).enumerate() {
         let lines: String =
