@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use naga::{back::msl, valid};
 use volano_program::reference::Reference;
 use volano_program::{
     Adjust, Device, Drafter, Embed, Encoding, Linear, Matrix, Mix, Op, Permute, Program,
@@ -9,7 +10,6 @@ use volano_program::{
 };
 use volano_suite::{Decoder, TowerShape};
 use volano_wgpu::Limits;
-use wgpu::naga::{self, valid};
 
 /// A table and a product in `encoding`, and the ops that no test decoder has.
 fn small_program(encoding: Encoding) -> Program {
@@ -33,9 +33,19 @@ fn translate(name: &str, source: &str) {
     let module = naga::front::wgsl::parse_str(source)
         .unwrap_or_else(|error| panic!("{name}: {}", error.emit_to_string(source)));
     let capabilities = valid::Capabilities::IMMEDIATES | valid::Capabilities::SUBGROUP;
-    let _info = valid::Validator::new(valid::ValidationFlags::all(), capabilities)
+    let info = valid::Validator::new(valid::ValidationFlags::all(), capabilities)
         .validate(&module)
         .unwrap_or_else(|error| panic!("{name}: {}", error.emit_to_string(source)));
+    // That of macOS 11, which is the first for Apple's own chips.
+    let options = msl::Options { lang_version: (2, 3), ..Default::default() };
+    let (text, translated) = msl::write_string(&module, &info, &options, &Default::default())
+        .unwrap_or_else(|error| panic!("{name}: {error}"));
+    assert!(
+        matches!(translated.entry_point_names[..], [Ok(_)]),
+        "{name}: {:?}",
+        translated.entry_point_names
+    );
+    assert!(text.contains("kernel void"), "{name}");
 }
 
 #[test]
