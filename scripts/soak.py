@@ -213,7 +213,9 @@ class Soak:
     async def scrape(self) -> None:
         self.running.append((await self.metrics())["num_requests_running"])
         status = Path(f"/proc/{self.pid}/status").read_text()
-        self.memory.append(int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) / 1024)
+        kib = {name: int(size) for name, size in re.findall(r"(\w+):\s*(\d+) kB", status)}
+        # The system takes back pages of files when it likes, which would hide growth.
+        self.memory.append((kib["VmRSS"] - kib.get("RssFile", 0)) / 1024)
         await asyncio.sleep(1)
 
     async def repeat(self, client: Callable[[], Awaitable[object]]) -> None:
