@@ -94,7 +94,9 @@ def milliseconds(args: argparse.Namespace, case: Case) -> float:
     return 1000 * (now(args.pid) - start)
 
 
-def compare(args: argparse.Namespace, what: str, make: Callable[[Any], Case], sizes: list[Any]) -> None:
+def compare(
+    args: argparse.Namespace, what: str, make: Callable[[Any], Case], sizes: list[Any]
+) -> None:
     runs = [[milliseconds(args, make(size)) for size in sizes] for _ in range(REPEATS)]
     usual, large = map(min, zip(*runs))
     print(f"{what:32} {usual:8.1f} ms {large:8.1f} ms {large / usual:6.1f} times", flush=True)
