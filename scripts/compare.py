@@ -77,11 +77,15 @@ class Engines:
     repeats: int
 
     def time_volano(self, model: Path, work: Workload, depths: list[int]) -> list[float]:
+        # Like llama.cpp's, the cache just fits. A larger one gives each repeat untouched memory,
+        # whose page faults would be timed.
+        pages = (max(depths) + work.prompt + work.generate + 1) // 64 + 1
+        cache = ("--cache-tokens", 64 * pages * work.batch) if self.device == "cpu" else ()
         runs = results(
             self.volano,
             *("bench", model, "--json", "--device", self.device, "--threads", self.threads),
             *("--prompt", work.prompt, "--generate", work.generate, "--depth", listed(depths)),
-            *("--batch", work.batch, "--repeats", self.repeats),
+            *("--batch", work.batch, "--repeats", self.repeats, *cache),
         )
         rate = "decode_tok_s" if work.generate else "prefill_tok_s"
         return [next(run[rate] for run in runs if run["depth"] == depth) for depth in depths]
