@@ -102,8 +102,9 @@ fn a_profile_accounts_for_each_stage() {
         assert_eq!(named("sample").unwrap()["bytes"], 2.0 * 96.0 * 4.0);
         let gated = named("gated activation").unwrap();
         let number = |key: &str| gated[key].as_f64().unwrap();
-        // Two layers, each with two matrices of 64 by 64.
-        assert_eq!((number("count"), number("flops")), (2.0, f64::from(tokens * 2 * 4 * 64 * 64)));
+        // Two layers, each with two matrices of 64 by 64. The last sees only the tokens with logits.
+        let flops = f64::from((tokens + 2) * 4 * 64 * 64);
+        assert_eq!((number("count"), number("flops")), (2.0, flops));
         assert!(number("seconds") > 0.0 && gated["flops_share"].is_null());
         assert!((number("bandwidth_share") * 50.0 / number("gb_s") - 1.0).abs() < 1e-9);
     }
