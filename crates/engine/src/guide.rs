@@ -1,6 +1,7 @@
 //! Decides where a constraint's masks are worked out. A step waits for the masks of its rows, so a
 //! constraint that is slow goes aside: its sequence sits out steps until a thread has its mask.
 
+use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -19,10 +20,27 @@ const INTEREST: u32 = 5;
 const CREDIT: Duration = Duration::from_millis(100);
 const MOST_OWED: Duration = Duration::from_secs(10);
 
+/// Time that is owed for slow masks.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Debt {
+    paid_at: Option<Instant>,
+}
+
+impl Debt {
+    pub fn add(&mut self, more: Duration) {
+        self.paid_at = Some(Instant::now() + (self.left() + more).min(MOST_OWED));
+    }
+
+    fn left(self) -> Duration {
+        self.paid_at.map_or(Duration::ZERO, |at| at.saturating_duration_since(Instant::now()))
+    }
+}
+
 pub(crate) struct Guide {
     follower: Arc<Mutex<Follower>>,
-    /// When it will owe nothing.
-    paid_at: Instant,
+    debt: Debt,
+    /// The part of it that comes of masks for which other sequences waited.
+    debt_to_others: Debt,
     is_aside: bool,
     /// The thread that works out the next token's mask, or has done so.
     errand: Option<JoinHandle<(Masks, Duration)>>,
@@ -32,14 +50,31 @@ pub(crate) struct Guide {
 
 impl Guide {
     pub fn new(constraint: Box<dyn Constraint>) -> Self {
-        let follower = Arc::new(Mutex::new(Follower::new(constraint)));
-        Self { follower, paid_at: Instant::now(), is_aside: false, errand: None, is_pending: false }
+        Self {
+            follower: Arc::new(Mutex::new(Follower::new(constraint))),
+            debt: Debt::default(),
+            debt_to_others: Debt::default(),
+            is_aside: false,
+            errand: None,
+            is_pending: false,
+        }
+    }
+
+    /// Starts from what earlier constraints left unpaid. Else a client could hold up every step, by
+    /// sending a new request whenever its last one went aside.
+    pub fn inherit(&mut self, unpaid: Debt) {
+        self.debt = self.debt.max(unpaid);
+    }
+
+    /// What it leaves unpaid as its sequence gives up its slot.
+    pub fn bequeath(&mut self) -> Duration {
+        mem::take(&mut self.debt_to_others).left()
     }
 
     /// Goes aside if it is slow and `has_company`. Its next mask is then started, once it is told
     /// the `whole_reply` that the device has sampled.
     pub fn tend(&mut self, has_company: bool, whole_reply: Option<&[TokenId]>) {
-        self.is_aside = has_company && self.paid_at > Instant::now() + CREDIT;
+        self.is_aside = has_company && self.debt.left() > CREDIT;
         if let Some(reply) = whole_reply.filter(|_| self.is_aside && self.errand.is_none()) {
             let (follower, reply) = (self.follower.clone(), reply.to_vec());
             let work = move || timed_masks(&follower, &reply, &[]);
@@ -64,14 +99,17 @@ impl Guide {
     }
 
     /// See [`Follower::masks`].
-    pub fn masks(&mut self, reply: &[TokenId], drafts: &[TokenId]) -> Masks {
+    pub fn masks(&mut self, reply: &[TokenId], drafts: &[TokenId], has_company: bool) -> Masks {
+        let holds_others_up = has_company && self.errand.is_none();
         let (masks, took) = match self.errand.take() {
             Some(errand) => errand.join().expect("a follower catches its constraint's panics"),
             None => timed_masks(&self.follower, reply, drafts),
         };
-        let now = Instant::now();
-        let paid_at = self.paid_at.max(now) + took.saturating_sub(FREE) * INTEREST;
-        self.paid_at = paid_at.min(now + MOST_OWED);
+        let charge = took.saturating_sub(FREE) * INTEREST;
+        self.debt.add(charge);
+        if holds_others_up {
+            self.debt_to_others.add(charge);
+        }
         masks
     }
 

@@ -186,10 +186,10 @@ impl Job {
     }
 
     /// The masks for its next token, and for those after `drafts`, as far as it has any.
-    pub fn masks(&mut self, drafts: &[TokenId]) -> Masks {
+    pub fn masks(&mut self, drafts: &[TokenId], has_company: bool) -> Masks {
         let Sequence { reply, end_tokens, .. } = &self.sequence;
         let ahead = drafts.split(|draft| end_tokens.contains(draft)).next().unwrap_or_default();
-        self.guide.as_mut().map(|guide| guide.masks(reply, ahead)).unwrap_or_default()
+        self.guide.as_mut().map(|guide| guide.masks(reply, ahead, has_company)).unwrap_or_default()
     }
 
     /// Notes that it has a slot, and finds the positions before `cached_tokens` computed.

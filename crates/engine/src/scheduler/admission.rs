@@ -61,6 +61,7 @@ impl Scheduler {
                 copied = copied.and_then(|()| self.backend.copy_state(from, to));
             }
             self.free_slots.push(slot);
+            job.guide.iter_mut().for_each(|guide| self.unpaid.add(guide.bequeath()));
             if !job.is_over() {
                 if preempted {
                     job.preempted();
@@ -91,6 +92,7 @@ impl Scheduler {
             }
         }
         job.admitted(found.position());
+        job.guide.iter_mut().for_each(|guide| guide.inherit(self.unpaid));
         let marks = marks.avoiding(&job.images);
         let one = Running::new(job, self.next_rank, slot, lease, marks, self.cache.layout);
         self.next_rank += 1;

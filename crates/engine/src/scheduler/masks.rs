@@ -40,6 +40,7 @@ impl Scheduler {
     }
 
     pub(super) fn masks(&mut self, receipts: &[Receipt]) -> Result<Vec<Mask>, BackendError> {
+        let has_company = self.running.len() > 1;
         let mut rows = vec![None; self.running.len()];
         for (row, receipt) in receipts.iter().enumerate() {
             if let Some(place) = self.constrained(receipt) {
@@ -55,7 +56,7 @@ impl Scheduler {
         }
         // A single job stays on this thread.
         let masks = jobs.into_par_iter().flat_map_iter(|((row, drafts), job)| {
-            let masks = job.masks(&drafts).into_iter().enumerate();
+            let masks = job.masks(&drafts, has_company).into_iter().enumerate();
             masks.filter_map(move |(draft, allowed)| Some(Mask { row, draft, allowed: allowed? }))
         });
         Ok(masks.collect())

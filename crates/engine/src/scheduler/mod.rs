@@ -17,6 +17,7 @@ use volano_program::{
 };
 
 use crate::cache::Cache;
+use crate::guide::Debt;
 use crate::job::{Bounds, Job};
 use crate::layout::Layout;
 use crate::running::{Receipt, Running};
@@ -64,6 +65,8 @@ pub struct Scheduler {
     favours_short: bool,
     /// The rank from which sequences next sit a step out, when they take turns.
     next_to_rest: u64,
+    /// What constraints that have left still owe for their masks.
+    unpaid: Debt,
 }
 
 impl Scheduler {
@@ -111,6 +114,7 @@ impl Scheduler {
             last_step: Step::default(),
             favours_short: false,
             next_to_rest: 0,
+            unpaid: Debt::default(),
         }
     }
 

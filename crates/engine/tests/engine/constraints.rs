@@ -56,19 +56,26 @@ impl Constraint for Buggy {
     }
 }
 
-/// A [`Grammar`] whose first mask is slow, and whose second waits at a gate.
+/// A [`Grammar`] whose first mask takes some seconds, and whose second waits at a gate.
 #[derive(Clone)]
 struct Slow {
     grammar: Box<dyn Constraint>,
+    seconds: u64,
     masks: usize,
     gate: flume::Receiver<()>,
+}
+
+impl Slow {
+    fn boxed(grammar: Box<dyn Constraint>, seconds: u64, gate: &flume::Receiver<()>) -> Box<Self> {
+        Box::new(Self { grammar, seconds, masks: 0, gate: gate.clone() })
+    }
 }
 
 impl Constraint for Slow {
     fn mask(&mut self) -> Result<Option<Vec<u32>>, ConstraintError> {
         self.masks += 1;
         match self.masks {
-            1 => sleep(Duration::from_secs(1)),
+            1 => sleep(Duration::from_secs(self.seconds)),
             2 => self.gate.recv_timeout(Duration::from_secs(30)).expect("a step waits for it"),
             _ => {}
         }
@@ -129,9 +136,9 @@ fn a_grammar_that_fails_or_panics_fails_its_request_alone() {
 #[test]
 fn others_go_on_while_a_slow_grammar_works_out_its_mask() {
     let (opener, gate) = flume::unbounded();
-    let slow = Slow { grammar: Grammar::boxed(30), masks: 0, gate };
+    let slow = Slow::boxed(Grammar::boxed(30), 1, &gate);
     let mut rig = Rig::tiny(ROOMY);
-    let mut streams = [constrained(0, 30, Box::new(slow)), request(1, 5, 20), request(2, 5, 200)]
+    let mut streams = [constrained(0, 30, slow), request(1, 5, 20), request(2, 5, 200)]
         .map(|request| rig.submit(request));
     rig.ticks(30);
     assert_eq!(Answer::so_far(&mut streams[1]).finish().generated_tokens, 20);
@@ -139,6 +146,25 @@ fn others_go_on_while_a_slow_grammar_works_out_its_mask() {
     rig.drain();
     let alone = Rig::tiny(ROOMY).answer(&constrained(0, 30, Grammar::boxed(30)));
     assert_eq!(Answer::so_far(&mut streams[0]).tokens, alone.tokens);
+}
+
+#[test]
+fn a_new_request_does_not_clear_what_a_slow_grammar_owes() {
+    let (opener, gate) = flume::unbounded();
+    let slow = |seconds| Slow::boxed(Grammar::boxed(30), seconds, &gate);
+    let mut rig = Rig::tiny(ROOMY);
+    let mut plain = rig.submit(request(1, 5, 30));
+    let mut first = rig.submit(constrained(0, 1, slow(1)));
+    rig.ticks(5);
+    assert_eq!(Answer::so_far(&mut first).finish().generated_tokens, 1);
+
+    // Its first mask is quick, and the next waits at the gate.
+    let mut second = rig.submit(constrained(0, 9, slow(0)));
+    rig.ticks(40);
+    assert_eq!(Answer::so_far(&mut plain).finish().generated_tokens, 30);
+    opener.send(()).unwrap();
+    rig.drain();
+    assert_eq!(Answer::so_far(&mut second).finish().generated_tokens, 9);
 }
 
 #[test]
@@ -155,7 +181,7 @@ fn slow_grammars_change_no_answer_when_all_are_slow_and_the_cache_is_short() {
     let expected = Rig::tiny(ROOMY).answers(&requests(&|grammar| grammar), 0);
     let slow = requests(&|grammar| {
         opener.send(()).unwrap();
-        Box::new(Slow { grammar, masks: 0, gate: gate.clone() })
+        Slow::boxed(grammar, 1, &gate)
     });
     let mut rig = Rig::tiny(Capacity { pages: 5, ..ROOMY });
     for (answer, expected) in rig.answers(&slow, 0).iter().zip(expected) {
