@@ -1,7 +1,9 @@
 //! A model before its weights are loaded: what it is, how it would fit, and the load itself.
 
+use std::{panic::resume_unwind, thread};
+
 use volano_chat::{Chat, Codec, ImageError};
-use volano_checkpoint::Checkpoint;
+use volano_checkpoint::{Checkpoint, Text};
 use volano_cpu::Cpu;
 use volano_engine::{Engine, Gallery, Limits, Plan, Scheduler};
 use volano_models::Vision;
@@ -13,6 +15,9 @@ use crate::{Builder, Error, Model, Progress, Speculation};
 
 const CRAMPED: &str = "its vision tower does not fit in memory beside the text; to insist, pass \
                        --image-tokens, as low as will do";
+
+/// Beside fewer weights in the same memory, what building a tokenizer throws away would show.
+const MANY_PARAMETERS: usize = 3_000_000_000;
 
 /// How a model sees images, or why it does not.
 type Sight<'a> = Result<&'a Vision, ImageError>;
@@ -74,7 +79,7 @@ impl Opened {
         {
             return Ok(plan);
         }
-        Ok(self.fit(self.vision.as_ref().map_err(Clone::clone))?.0)
+        Ok(self.fit(self.sight())?.0)
     }
 
     /// Builds its tokenizer and template, which tell what a request costs and whether it is sound.
@@ -82,13 +87,25 @@ impl Opened {
         Ok(self.prepare()?.0)
     }
 
-    /// Loads the tokenizer and then the weights, and starts the engine.
+    /// Loads the tokenizer and the weights, side by side where it can, and starts the engine.
     pub fn load(&self) -> Result<Model, Error> {
-        self.load_checked(|_, _| Ok(()))
+        let is_cramped = self.device.is_host() && self.model.parameters < MANY_PARAMETERS;
+        // Only the tokenizer tells whether a tower or a draft model is worth loading.
+        if is_cramped || self.vision.is_ok() || self.draft.is_some() {
+            return self.load_checked(|_, _| Ok(()));
+        }
+        let (text, plan) = (self.checkpoint.text()?, self.plan()?);
+        thread::scope(|scope| {
+            let builder = thread::Builder::new().spawn_scoped(scope, move || self.codec_of(&text));
+            let builder = builder.map_err(Error::Thread)?;
+            let scheduler = self.schedule(&self.program, &plan)?;
+            let codec = builder.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            self.start(codec, scheduler, plan)
+        })
     }
 
-    /// Like [`Self::load`], but loads the weights only if `check` passes. So a request that will
-    /// be refused need not wait for them.
+    /// Like [`Self::load`], but builds the tokenizer first, and loads the weights only if `check`
+    /// passes. So a request that will be refused need not wait for them.
     pub fn load_checked<E: From<Error>>(
         &self,
         check: impl FnOnce(&Codec, &Plan) -> Result<(), E>,
@@ -103,24 +120,34 @@ impl Opened {
             let gallery = Gallery::spawn(self.load_tower(tower)?, tower).map_err(Error::Thread)?;
             scheduler = scheduler.with_gallery(gallery);
         }
+        Ok(self.start(codec, scheduler, plan)?)
+    }
+
+    fn start(&self, codec: Codec, scheduler: Scheduler, plan: Plan) -> Result<Model, Error> {
         let engine = Engine::spawn(scheduler).map_err(Error::Thread)?;
         let engine = engine.with_queue_limit(self.settings.queue.unwrap_or(Engine::QUEUE_LIMIT));
         Ok(Model { chat: Chat::new(codec, engine), device: self.device(), plan })
     }
 
-    /// All but the weights. What building a tokenizer throws away is large beside a small model, so
-    /// that comes first, and also tells whether the template can show an image.
+    /// All but the weights. The tower is left out if the template cannot show an image.
     fn prepare(&self) -> Result<(Codec, Plan, Option<&Tower>), Error> {
-        let codec = Codec::new(&self.checkpoint.text()?)?;
-        let codec = match &self.vision {
-            Ok(Vision { tower, format }) => codec.with_images(format.clone(), tower.tiling()),
-            Err(cause) => codec.without_images(cause.clone()),
-        };
-        let sight = codec.check_vision().and(self.vision.as_ref().map_err(Clone::clone));
-        Ok(match self.fit(sight)? {
+        let codec = self.codec_of(&self.checkpoint.text()?)?;
+        Ok(match self.fit(codec.check_vision().and(self.sight()))? {
             (plan, Ok(vision)) => (codec, plan, Some(&vision.tower)),
             (plan, Err(cause)) => (codec.without_images(cause), plan, None),
         })
+    }
+
+    fn codec_of(&self, text: &Text) -> Result<Codec, Error> {
+        let codec = Codec::new(text)?;
+        Ok(match self.sight() {
+            Ok(Vision { tower, format }) => codec.with_images(format.clone(), tower.tiling()),
+            Err(cause) => codec.without_images(cause),
+        })
+    }
+
+    fn sight(&self) -> Sight<'_> {
+        self.vision.as_ref().map_err(Clone::clone)
     }
 
     /// The plan, and the tower that is part of it. One that nobody asked for gives way to text.

@@ -60,6 +60,23 @@ fn opening_loads_nothing_and_loading_reports_its_progress() {
     assert!(heard.try_iter().any(is_full));
 }
 
+/// On a GPU, `load` builds the tokenizer beside the weights.
+#[test]
+#[cfg(feature = "wgpu")]
+#[ignore = "needs Metal or Vulkan"]
+fn wgpu_loads_the_same_model_in_either_order() {
+    let files = Scratch::new();
+    let open = || builder(&files).device(DeviceChoice::Wgpu).context(32).open().unwrap();
+    let mut request = Request::chat([Message::user("Hi")]);
+    request.sampling.seed = Some(1);
+    let [beside, after] = [open().load(), open().load_checked(|_, _| Ok(()))]
+        .map(|model| model.unwrap().submit(&request).unwrap().wait().unwrap().0);
+    assert!(!after.is_empty() && beside == after, "{beside:?} and {after:?}");
+
+    files.write("tokenizer.json", r#"{"model": {"type": "BPE", "vocab": 1}}"#);
+    assert!(matches!(open().load(), Err(Error::Tokenizer(_))));
+}
+
 #[test]
 fn streamed_experts_give_the_same_reply_and_outlast_a_file_that_cannot_be_read() {
     let families =

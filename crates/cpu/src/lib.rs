@@ -126,6 +126,10 @@ impl Device for Cpu {
         format!("cpu ({}, {} thread{plural})", with_core!(self.core, c => c.name()), self.threads)
     }
 
+    fn is_host(&self) -> bool {
+        true
+    }
+
     fn free_memory(&self) -> Result<u64, BackendError> {
         let mut system = System::new().map_err(|error| {
             BackendError::Device(format!("cannot tell how much memory is free: {error}").into())

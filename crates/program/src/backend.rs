@@ -67,6 +67,11 @@ pub trait Device: Send + Sync {
     /// What to call it, such as `cuda:0 (NVIDIA H100)`.
     fn name(&self) -> String;
 
+    /// Whether it is the host's own processor, so that its weights count as the process's memory.
+    fn is_host(&self) -> bool {
+        false
+    }
+
     /// The bytes that a load could take now.
     fn free_memory(&self) -> Result<u64, BackendError>;
 

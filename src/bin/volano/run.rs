@@ -90,15 +90,17 @@ impl Run {
         let builder = self.loading.builder().sequences(1);
         let opened = if may_show_images { builder } else { builder.image_tokens(0) }.open()?;
         first.sampling.check(opened.program().vocabulary()).map_err(Error::from)?;
-        let model = opened.load_checked(|codec, plan| {
-            images.check(codec)?;
-            // Text with fewer bytes than the context has tokens is likely to fit.
-            let context = plan.capacity.context;
-            if !self.image.is_empty() || prompt.as_ref().is_some_and(|text| text.len() > context) {
-                codec.encode_within(&first.prompt, context).map_err(Error::from)?;
-            }
-            Ok::<_, Failure>(())
-        })?;
+        // Text with fewer bytes than the context has tokens is likely to fit.
+        let is_long = |text: &String| Ok::<_, Error>(text.len() > opened.plan()?.capacity.context);
+        let model = if !self.image.is_empty() || prompt.as_ref().map_or(Ok(false), is_long)? {
+            opened.load_checked(|codec, plan| {
+                images.check(codec)?;
+                codec.encode_within(&first.prompt, plan.capacity.context).map_err(Error::from)?;
+                Ok::<_, Failure>(())
+            })?
+        } else {
+            opened.load()?
+        };
         let context = model.plan().capacity.context;
         note(format_args!("running on {}, with a context of {context} tokens", model.device()));
         if model.codec().sampling().is_greedy() && self.sampling.needs_a_temperature() {
