@@ -13,6 +13,7 @@ mod elementwise;
 mod experts;
 mod footprint;
 mod forward;
+mod heap;
 mod isa;
 mod math;
 mod matrix;
@@ -35,6 +36,7 @@ use volano_program::{
 };
 
 use forward::Loaded;
+pub use heap::return_freed_memory;
 use isa::Core;
 
 /// An instruction set that the kernels can use.

@@ -24,16 +24,6 @@ pub(crate) fn reserve(bytes: usize) -> Result<MmapMut, BackendError> {
     Ok(memory)
 }
 
-/// Returns to the system what the allocator holds free. glibc keeps whatever lies below a live
-/// block, and after a tokenizer is built that is more than a tenth of a small model.
-pub(crate) fn release_garbage() {
-    // SAFETY: it takes the allocator's own locks, and touches no block that is in use.
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
 /// A mutable slice whose parts are interleaved among tasks in a way that borrows cannot express.
 pub(crate) struct Disjoint<'a, T> {
     start: *mut T,

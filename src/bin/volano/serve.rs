@@ -111,6 +111,8 @@ impl Serve {
 async fn load(builder: Builder, server: &Server) -> Result<(), Failure> {
     let loaded = tokio::task::spawn_blocking(|| builder.load()).await;
     let model = loaded.unwrap_or_else(|crash| std::panic::resume_unwind(crash.into_panic()))?;
+    // Not before, since it would slow the load.
+    volano_cpu::return_freed_memory();
     let context = model.plan().capacity.context;
     tracing::info!("ready on {}, with a context of {context} tokens", model.device());
     if let Err(cause @ ImageError::Unavailable(_)) = model.codec().check_vision() {
